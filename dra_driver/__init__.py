@@ -1,0 +1,1 @@
+"""gpu-dra. Its Python modules are internal: docs/architecture.md lists the public surface."""

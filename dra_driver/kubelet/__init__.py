@@ -1,0 +1,1 @@
+"""What the driver says to the kubelet, and hears from it."""

@@ -1,0 +1,1 @@
+"""Records, CDI files and locks on the node's disk."""
