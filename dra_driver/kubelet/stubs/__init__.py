@@ -1,0 +1,1 @@
+"""Message classes generated from protos/ by `make protos`. Edit the protos, not these files."""
