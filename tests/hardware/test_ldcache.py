@@ -67,7 +67,7 @@ def run_hook(image, cwd=None, **state):
     ]
     subprocess.run(
         [*runtime, hook.path, *hook.args[1:]],
-        input=json.dumps({"id": "c", **({"bundle": str(image.parent)} if not state else state)}).encode(),
+        input=json.dumps({"id": "c", **(state or {"bundle": str(image.parent)})}).encode(),
         env=dict(entry.split("=", 1) for entry in hook.env),
         cwd=cwd or image,
         check=True,
