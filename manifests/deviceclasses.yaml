@@ -1,0 +1,20 @@
+# The classes of NVIDIA's DRA driver, so that claims written for it work unchanged.
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: gpu.nvidia.com
+spec:
+  # Serves `nvidia.com/gpu: 1` too. A cluster without DRAExtendedResource drops this field.
+  extendedResourceName: nvidia.com/gpu
+  selectors:
+  - cel:
+      expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: mig.nvidia.com
+spec:
+  selectors:
+  - cel:
+      expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'mig'
