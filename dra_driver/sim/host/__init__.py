@@ -1,0 +1,1 @@
+"""The files of the simulated host, under `host/` in the state folder."""
