@@ -27,8 +27,10 @@ def reset(node: Node, drivers: Sequence[Driver], first_state: Object) -> None:
     for part in PARTS:
         assert node.is_up(part), f"the node's {part} has crashed:\n{node.log(part)[-3000:]}"
 
-    if drivers and _claims_known_to_kubelet(node) and not any(one.running for one in drivers):
-        drivers[-1].start()
+    if drivers and _claims_known_to_kubelet(node):
+        # Registered first: after a failed unprepare the kubelet pauses for ten seconds.
+        running = [one for one in drivers if one.running] or [drivers[-1].start()]
+        running[0].wait_registered()
     end_workloads(node)
     for driver in drivers:
         driver.kill()

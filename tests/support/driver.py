@@ -48,9 +48,14 @@ class Driver:
     @property
     def pid(self) -> int:
         """Its id outside the node. The process that we started is nsenter, its parent."""
-        return eventually(lambda: self._alive() and children(self._process.pid), 10, "the driver's process")[
-            0
-        ]
+
+        def forked() -> list[int]:
+            self._alive()
+            # Until one-node has become nsenter, its children are those of a shell script.
+            entered = Path(f"/proc/{self._process.pid}/comm").read_text() == "nsenter\n"
+            return children(self._process.pid) if entered else []
+
+        return eventually(forked, 10, "the driver's process")[0]
 
     @property
     def plugin(self) -> PluginClient:
