@@ -24,8 +24,8 @@ class _Verbs(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            error.ctx = None  # One line, without the usage text.
-            raise
+            # One line, without the usage text.
+            raise click.UsageError(" ".join(error.format_message().split())) from None
         except BrokenPipeError:
             raise
         except (SimulationError, OSError) as error:

@@ -15,7 +15,7 @@ class Bell:
         # It gets its name once it has a reader, or `ring_all` would take it for a dead one's.
         draft = self._path.with_name(f".{self._path.name}")
         os.mkfifo(draft)
-        self._pipe = open(os.open(draft, os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0)  # noqa: SIM115
+        self._pipe = os.fdopen(os.open(draft, os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0)
         draft.replace(self._path)
 
     def fileno(self) -> int:

@@ -165,7 +165,8 @@ def wait_for_driver(store: Store) -> Node:
     """What every initialisation goes through. It touches each GPU, so one that hangs stops it."""
     bell.block_while(store, lambda: any(gpu.hung for gpu in store.gpus()))
     machine.take_time(store, "init")
-    node = store.node()
+    with store.lock("node"):  # Nobody starts halfway through a reboot.
+        node = store.node()
     if node.driver != "loaded":
         raise Refused(Code.DRIVER_NOT_LOADED if node.driver == "unloaded" else Code.LIB_RM_VERSION_MISMATCH)
     return node

@@ -113,7 +113,7 @@ class _Daemon:
         try:
             with closing(Bell(self._store)) as bell:
                 while self._store.node().boot_id == self._boot_id:
-                    if listener not in select.select([listener, bell], [], [])[0]:
+                    if bell.fileno() in select.select([listener.fileno(), bell.fileno()], [], [])[0]:
                         bell.wait(0)
                         continue
                     with suppress(OSError), listener.accept()[0] as connection:
