@@ -73,7 +73,6 @@ def test_the_real_nvidia_smi_finds_the_nvml_of_its_root(debian_driver_root):
     assert result.returncode in (0, 9, 18)  # GPUs listed, driver not loaded, another version loaded
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="chroot needs root")
 def test_a_confined_tool_sees_the_drivers_root_and_keeps_its_name(tmp_path):
     static = shutil.which("ldconfig.real") or shutil.which("ldconfig")
     if not static or not is_elf64(Path(static)):
@@ -81,5 +80,7 @@ def test_a_confined_tool_sees_the_drivers_root_and_keeps_its_name(tmp_path):
     shutil.copy(static, tmp_path / "multicall")
     link(tmp_path / "sbin/tool", "/multicall")
     result = run_tool(roots_at(tmp_path), "tool", ["-p"], timeout=30, chroot=True)
+    if "PermissionError" in result.stderr:
+        pytest.skip("needs the right to chroot")
     assert subprocess.run([static, "-p"], capture_output=True).returncode == 0
     assert result.stderr.startswith("tool: Can't open cache file /etc/ld.so.cache")
