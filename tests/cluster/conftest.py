@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dra_driver.sim.control import Simulation
 from tests.support import cleanup
 from tests.support.api import Object
 from tests.support.driver import Driver
@@ -145,7 +146,7 @@ def driver(node: Node, tmp_path: Path) -> Callable[..., Driver]:
     """Starts a driver on simulated GPUs, or with `sim=None` on the machine's own NVML, and waits for it."""
 
     def start(
-        sim: os.PathLike[str] | None,
+        sim: Simulation | Path | None,
         config: str | Object | Path | None = None,
         flags: Sequence[str | Path] = (),
         env: Mapping[str, str] | None = None,
@@ -153,7 +154,7 @@ def driver(node: Node, tmp_path: Path) -> Callable[..., Driver]:
     ) -> Driver:
         one = Driver(node, Path(tempfile.mkdtemp(prefix="driver-", dir=tmp_path)), flags, env)
         if sim is not None:
-            one.flags += ["--simulate", os.fspath(getattr(sim, "folder", sim))]
+            one.flags += ["--simulate", str(sim.folder if isinstance(sim, Simulation) else sim)]
         if config is not None:
             one.configure(config.read_text() if isinstance(config, Path) else config)
             one.flags += ["--config", str(one.config_file)]
