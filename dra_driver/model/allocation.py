@@ -1,0 +1,100 @@
+"""What the scheduler gave a ResourceClaim, read from the API server's JSON."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from dra_driver.model.claims import ClaimRecord, ClaimRef, Toleration
+
+
+class Result(Struct, frozen=True, rename="camel"):
+    request: str
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+    share_id: str | None = field(default=None, name="shareID")
+    consumed_capacity: dict[str, str] = {}
+
+
+class Opaque(Struct, frozen=True):
+    driver: str
+    parameters: Any = None
+
+
+class DeviceConfig(Struct, frozen=True):
+    source: str = "FromClaim"
+    requests: tuple[str, ...] = ()
+    opaque: Opaque | None = None
+
+    def applies_to(self, request: str) -> bool:
+        return not self.requests or request in self.requests or request.partition("/")[0] in self.requests
+
+
+class Allocated(Struct, frozen=True):
+    results: tuple[Result, ...] = ()
+    config: tuple[DeviceConfig, ...] = ()
+
+
+class _Allocation(Struct, frozen=True):
+    devices: Allocated = Allocated()
+
+
+class _Status(Struct, frozen=True):
+    allocation: _Allocation | None = None
+    devices: tuple[dict[str, Any], ...] = ()
+
+
+class Request(Struct, frozen=True, rename="camel"):
+    """A request, its `exactly` or one of its `firstAvailable`."""
+
+    name: str = ""
+    exactly: "Request | None" = None
+    first_available: "tuple[Request, ...]" = ()
+    device_class_name: str = ""
+    allocation_mode: str = "ExactCount"
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class _Requests(Struct, frozen=True):
+    requests: tuple[Request, ...] = ()
+
+
+class _Spec(Struct, frozen=True):
+    devices: _Requests = _Requests()
+
+
+class ResourceClaim(Struct, frozen=True):
+    metadata: ClaimRef
+    spec: _Spec = _Spec()
+    status: _Status = _Status()
+
+    @property
+    def allocated(self) -> Allocated:
+        return self.status.allocation.devices if self.status.allocation else Allocated()
+
+    def results(self, driver: str, pool: str) -> list[Result]:
+        return [result for result in self.allocated.results if (result.driver, result.pool) == (driver, pool)]
+
+    def is_recorded_in(self, record: ClaimRecord, driver: str, pool: str) -> bool:
+        """A claim keeps its UID when it is deallocated and allocated again, perhaps other devices."""
+        results = [(result.request, result.device) for result in self.results(driver, pool)]
+        return results == [(grant.request, grant.device.name) for grant in record.grants]
+
+    def shown(self, driver: str) -> list[dict[str, Any]]:
+        """A driver's entries in `status.devices`."""
+        own = (each for each in self.status.devices if each.get("driver") == driver)
+        return [{key: value for key, value in each.items() if value is not None} for each in own]
+
+    def request_of(self, result: Result) -> Request:
+        name, _, alternative = result.request.partition("/")
+        for request in self.spec.devices.requests:
+            if request.name == name:
+                chosen = [each for each in request.first_available if each.name == alternative]
+                return chosen[0] if chosen else request.exactly or request
+        return Request()
+
+    def tolerations(self, result: Result) -> tuple[Toleration, ...]:
+        """1.34 does not copy them to the result."""
+        return result.tolerations or self.request_of(result).tolerations

@@ -1,0 +1,107 @@
+"""The `health:` section of the config file."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct, structs
+
+from dra_driver.model.faults import EVICTING_KINDS
+from dra_driver.model.validation import Invalid, choice
+
+Xid = Annotated[int, Meta(ge=0, le=9999)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+
+_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+class _Section(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
+    pass
+
+
+class Threshold(_Section, frozen=True):
+    """A metric that makes a fault of the GPU it names while it is above, below or at a value."""
+
+    metric: str
+    above: float | None = None
+    below: float | None = None
+    equals: float | None = None
+    labels: dict[str, str] = {}
+    except_labels: dict[str, str] = {}
+
+
+class Source(_Section, frozen=True):
+    """An outside opinion: a gRPC health service on a socket, or a Prometheus endpoint."""
+
+    name: str
+    socket: str | None = None
+    url: str | None = None
+    preset: str | None = None
+    rules: tuple[Threshold, ...] = ()
+    interval_seconds: Seconds = 10
+    expire_seconds: Seconds = 120
+
+
+class Monitors(_Section, frozen=True):
+    """The monitoring pods to recreate when a GPU that they lack has recovered."""
+
+    mode: str = "disabled"
+    namespace: str = ""
+    selector: str = ""
+
+
+class HealthConfig(_Section, frozen=True):
+    ignored_xids: tuple[Xid, ...] = ()
+    fatal_xids: tuple[Xid, ...] = ()
+    evict: tuple[str, ...] = ()
+    hold_out_seconds: Annotated[float, Meta(ge=0, le=3600)] = 5
+    auto_reset: bool = False
+    auto_reset_attempts: Annotated[int, Meta(ge=1, le=10)] = 3
+    pause_dcgm: bool = False
+    sources: Annotated[tuple[Source, ...], Meta(max_length=8)] = ()
+    restart_monitors: Monitors = Monitors()
+
+
+def check_health(health: HealthConfig) -> HealthConfig:
+    """Checks what types alone cannot, and returns the section with its words in their one spelling."""
+    if both := sorted(set(health.ignored_xids) & set(health.fatal_xids)):
+        raise Invalid("health.fatal-xids", f"Xid {both[0]} is in ignored-xids too")
+    names = [source.name for source in health.sources]
+    if len(set(names)) != len(names):
+        raise Invalid("health.sources", "two sources have the same name")
+    return structs.replace(
+        health,
+        evict=tuple(
+            choice(kind, EVICTING_KINDS, f"health.evict[{i}]") for i, kind in enumerate(health.evict)
+        ),
+        sources=tuple(_source(source, f"health.sources[{i}]") for i, source in enumerate(health.sources)),
+        restart_monitors=_monitors(health.restart_monitors, "health.restart-monitors"),
+    )
+
+
+def _source(source: Source, place: str) -> Source:
+    if not _LABEL.fullmatch(source.name):
+        raise Invalid(f"{place}.name", "takes up to 63 lower-case letters, digits and hyphens")
+    if (source.socket is None) == (source.url is None):
+        raise Invalid(place, "needs either socket (a gRPC service) or url (a Prometheus endpoint)")
+    if source.expire_seconds <= source.interval_seconds:
+        raise Invalid(f"{place}.expire-seconds", "must be longer than interval-seconds")
+    if source.socket is not None and (source.preset or source.rules or not source.socket.startswith("/")):
+        raise Invalid(f"{place}.socket", "takes an absolute path, and no preset or rules")
+    if source.url is not None and not source.url.startswith(("http://", "https://")):
+        raise Invalid(f"{place}.url", "must start with http:// or https://")
+    if source.url is not None and not (source.preset or source.rules):
+        raise Invalid(place, "needs rules, or preset: dcgm-exporter")
+    for i, rule in enumerate(source.rules):
+        if [rule.above, rule.below, rule.equals].count(None) != 2:
+            raise Invalid(f"{place}.rules[{i}]", "needs exactly one of above, below and equals")
+    preset = source.preset and choice(source.preset, ["dcgm-exporter"], f"{place}.preset")
+    return structs.replace(source, preset=preset)
+
+
+def _monitors(monitors: Monitors, place: str) -> Monitors:
+    mode = choice(monitors.mode, ("disabled", "on-recovery", "always"), f"{place}.mode")
+    if mode != "disabled" and not _LABEL.fullmatch(monitors.namespace):
+        raise Invalid(f"{place}.namespace", "must name the monitors' namespace")
+    if mode != "disabled" and not monitors.selector.strip():
+        raise Invalid(f"{place}.selector", "must be a label selector, such as app=dcgm-exporter")
+    return structs.replace(monitors, mode=mode)

@@ -1,0 +1,86 @@
+"""Which monitoring pods miss a GPU. A container gets its devices when it is created, and never later."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dra_driver.model.objects import Tenancy
+from dra_driver.model.offer import GpuOffer
+from dra_driver.model.slices import Pool
+
+MAX_ATTEMPTS = 3
+PAUSE = 120
+
+
+class Seen(Struct, frozen=True):
+    minor: int
+    usable: bool
+    returned: float
+    """When it last became usable, or changed its device node."""
+
+
+class Attempts(Struct, frozen=True):
+    count: int
+    last: float
+
+
+class MonitorMemory(Struct, frozen=True):
+    devices: dict[str, Seen] = {}
+    attempts: dict[str, Attempts] = {}
+    """By the pod's controller and the devices that it missed."""
+
+
+def remember(memory: MonitorMemory, offers: Sequence[GpuOffer], now: float) -> MonitorMemory:
+    devices = {}
+    for offer in offers:
+        for offered in offer.devices:
+            name, usable = offered.device.name, not offered.withheld and not offered.taints
+            before = memory.devices.get(name)
+            returned = before is None or (usable and (not before.usable or before.minor != offer.gpu.minor))
+            devices[name] = Seen(offer.gpu.minor, usable, now if returned or not before else before.returned)
+    return replace(memory, devices=devices)
+
+
+def missed(
+    tenancy: Tenancy, offers: Sequence[GpuOffer], memory: MonitorMemory, pool: Pool, mode: str
+) -> list[str]:
+    """The devices for which a new pod would be better off.
+
+    Selectors are not evaluated: a device that was on offer when the pod was made is taken as unwanted.
+    """
+    created = tenancy.pod.metadata.creation_timestamp
+    results = tenancy.claim.results(pool.driver, pool.node)
+    has = {result.device for result in results}
+    wanted = set(has if mode == "always" else ())
+    for result in results:
+        request = tenancy.claim.request_of(result)
+        if request.allocation_mode != "All":
+            continue
+        alike = [
+            o
+            for offer in offers
+            for o in offer.listed
+            if ("-mig-" in o.device.name) == ("-mig-" in result.device)
+        ]
+        # `All` fails on one taint that is not tolerated, and a monitor that is Pending sees nothing.
+        taints = {(f"{pool.driver}/{t.key}", t.value, t.effect) for offered in alike for t in offered.taints}
+        if not all(any(each.tolerates(*taint) for each in request.tolerations) for taint in taints):
+            return []
+        wanted |= {offered.device.name for offered in alike} - has
+    return sorted(
+        name
+        for name in wanted
+        if (seen := memory.devices.get(name))
+        and seen.usable
+        and created
+        and seen.returned > created.timestamp() + (name in has)
+    )
+
+
+def next_attempt(memory: MonitorMemory, cause: str, now: float) -> float | None:
+    """When the pod may be deleted for this cause; None for never again."""
+    made = memory.attempts.get(cause)
+    if made is None:
+        return now
+    return made.last + PAUSE if made.count < MAX_ATTEMPTS else None

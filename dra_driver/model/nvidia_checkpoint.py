@@ -1,0 +1,111 @@
+"""The claims in the `checkpoint.json` of NVIDIA's DRA driver. Its checksums, of Go values, are ignored."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import msgspec
+from msgspec import Struct, field
+
+from dra_driver.model.allocation import ResourceClaim, Result
+from dra_driver.model.claims import ClaimRecord, ClaimRef, Grant
+from dra_driver.model.devices import Device
+from dra_driver.model.facts import GpuFacts
+from dra_driver.model.slices import Pool
+from dra_driver.model.slots import slot_of
+
+# Today's names end in the profile, its id and the start; up to v25.8 in the id, the start and the size.
+_PARTITION = re.compile(r"gpu-\d+-mig-(?:(\d+)-(\d+)-\d+|.+-(\d+)-(\d+))")
+
+
+class _Device(Struct):
+    name: str = field(default="", name="DeviceName")
+    cdi_ids: tuple[str, ...] | None = field(default=None, name="CDIDeviceIDs")
+
+
+class _Info(Struct):
+    uuid: str = ""
+    parent: str = field(default="", name="parentUUID")
+
+
+class _Prepared(Struct):
+    device: _Device | None = None
+    info: _Info | None = None
+    concrete: _Info | None = None
+
+
+class _Either(Struct):
+    gpu: _Prepared | None = None
+    mig: _Prepared | None = None
+
+
+class _Group(Struct):
+    devices: tuple[_Either, ...] | None = None
+
+
+class InheritedClaim(Struct, rename="camel"):
+    status: msgspec.Raw = msgspec.Raw(b"{}")
+    prepared_devices: tuple[_Group, ...] | None = None
+    namespace: str = ""
+    name: str = ""
+
+
+class _Version(Struct):
+    claims: dict[str, InheritedClaim] | None = field(default=None, name="preparedClaims")
+    boot_id: str = field(default="", name="nodeBootID")
+
+
+class _Checkpoint(Struct):
+    v1: _Version | None = None
+    v2: _Version | None = None
+
+
+def inherited_claims(content: bytes, boot_id: str) -> dict[str, InheritedClaim]:
+    """Raises ValueError for a file that cannot be read."""
+    try:
+        checkpoint = msgspec.json.decode(content, type=_Checkpoint)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    version = checkpoint.v2 or checkpoint.v1
+    if version is None:
+        raise ValueError("it has neither v1 nor v2")
+    return version.claims or {} if version.boot_id in ("", boot_id) else {}
+
+
+def adopt(uid: str, claim: InheritedClaim, pool: Pool, gpus: Mapping[str, GpuFacts]) -> ClaimRecord | None:
+    """None while one of its GPUs has not been read."""
+    ref = ClaimRef(uid, claim.namespace, claim.name)
+    whole = msgspec.json.encode({"metadata": ref, "status": claim.status})
+    allocated = msgspec.json.decode(whole, type=ResourceClaim).allocated
+    prepared = {each.device.name: each for each in _prepared(claim) if each.device}
+    grants = [
+        _grant(result, prepared.get(result.device, _Prepared()), gpus)
+        for result in allocated.results
+        if result.driver == pool.driver
+    ]
+    return ClaimRecord.of(ref, filter(None, grants), adopted=True) if all(grants) else None
+
+
+def _prepared(claim: InheritedClaim) -> Iterator[_Prepared]:
+    for group in claim.prepared_devices or ():
+        for either in group.devices or ():
+            yield either.gpu or either.mig or _Prepared()
+
+
+def _grant(result: Result, prepared: _Prepared, gpus: Mapping[str, GpuFacts]) -> Grant | None:
+    info = prepared.concrete or prepared.info or _Info()
+    slot = slot_of(result.device, (facts.slot for facts in gpus.values()))
+    facts = gpus.get(info.parent) or gpus.get(info.uuid) or (gpus[slot.uuid] if slot else None)
+    if facts is None or facts.gpu is None or facts.verdict.rule is None:
+        return None
+    placement = None
+    if match := _PARTITION.fullmatch(result.device):
+        profile = facts.gpu.profile(int(match[1] or match[3]))
+        if profile is None:
+            return None
+        placement = profile.at(int(match[2] or match[4]))
+    # The file does not say which partitions were made for their claim, so the GPU's rule decides.
+    device = Device(result.device, placement, on_demand=facts.verdict.rule.mode == "on-demand")
+    ids = (prepared.device and prepared.device.cdi_ids) or ()
+    return Grant(
+        facts.slot.uuid, device, result.request, result.pool, result.admin_access, adopted_cdi_ids=ids
+    )

@@ -1,0 +1,93 @@
+"""The parts of Pods and of the Node that the driver reads."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from dra_driver.model.allocation import ResourceClaim
+
+
+class _Object(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Owner(_Object, frozen=True):
+    name: str = ""
+    kind: str = ""
+    controller: bool = False
+
+
+class Metadata(_Object, frozen=True):
+    name: str
+    uid: str
+    namespace: str = ""
+    labels: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+
+
+class _ClaimName(_Object, frozen=True):
+    resource_claim_name: str | None = None
+
+
+class _PodSpec(_Object, frozen=True):
+    node_selector: dict[str, str] = {}
+    resource_claims: tuple[_ClaimName, ...] = ()
+
+
+class _PodStatus(_Object, frozen=True):
+    phase: str = "Pending"
+    resource_claim_statuses: tuple[_ClaimName, ...] = ()
+    extended_resource_claim_status: _ClaimName = _ClaimName()
+
+
+class Pod(_Object, frozen=True):
+    metadata: Metadata
+    spec: _PodSpec = _PodSpec()
+    status: _PodStatus = _PodStatus()
+
+    def __str__(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def claim_names(self) -> list[str]:
+        status = self.status
+        named = (
+            *self.spec.resource_claims,
+            *status.resource_claim_statuses,
+            status.extended_resource_claim_status,
+        )
+        return [each.resource_claim_name for each in named if each.resource_claim_name]
+
+    def uses(self, namespace: str, claim_name: str) -> bool:
+        return self.metadata.namespace == namespace and claim_name in self.claim_names
+
+
+class Tenancy(Struct, frozen=True):
+    """An unfinished pod of this node, and one of its claims that has devices of this driver."""
+
+    pod: Pod
+    claim: ResourceClaim
+    devices: frozenset[str]
+    """Those that it holds, which leaves out adminAccess."""
+
+
+class Condition(_Object, frozen=True):
+    type: str
+    status: str
+    message: str = ""
+
+
+class _NodeStatus(_Object, frozen=True):
+    allocatable: dict[str, str] = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class Node(_Object, frozen=True):
+    metadata: Metadata
+    status: _NodeStatus = _NodeStatus()

@@ -1,0 +1,120 @@
+"""What a GPU offers, given the facts. Slices, `status`, `inspect` and the health stream are views of it."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dra_driver.model.devices import Device, Regime, clash, devices_under, exists
+from dra_driver.model.entries import Rule
+from dra_driver.model.facts import Features, GpuFacts
+from dra_driver.model.faults import Fault, Taint, taints_of
+from dra_driver.model.gpu import Gpu
+from dra_driver.model.holds import freezing
+from dra_driver.model.plan import regime_for
+from dra_driver.model.slots import Slot
+
+
+class Offered(Struct, frozen=True):
+    device: Device
+    faults: tuple[Fault, ...] = ()
+    taints: tuple[Taint, ...] = ()
+    withheld: str = ""
+    """Why it is left out of the slices; empty when it is listed."""
+
+
+class GpuOffer(Struct, frozen=True):
+    slot: Slot
+    gpu: Gpu
+    devices: tuple[Offered, ...]
+    partitionable: bool
+
+    @property
+    def listed(self) -> list[Offered]:
+        return [offered for offered in self.devices if not offered.withheld]
+
+
+def wanted_regime(facts: GpuFacts, gpu: Gpu, features: Features) -> Regime:
+    """Where the GPU is headed. A rule that failed leaves the last good one in force."""
+    rule = facts.verdict.rule or facts.regime.rule
+    if rule.mode == "on-demand" and features.counters == "off":
+        rule = Rule()
+    return regime_for(rule, gpu, facts.regime)
+
+
+def regime_in_force(facts: GpuFacts) -> Regime:
+    """While NVIDIA's MIG manager owns the layout, what it made is what there is."""
+    if any(hold.reason == "mig-manager" for hold in facts.holds):
+        return Regime(replace(facts.regime.rule, mode="as-found", counts=(), profiles=()))
+    return facts.regime
+
+
+def offer(facts: GpuFacts, features: Features, evict: Collection[str] = ()) -> GpuOffer | None:
+    gpu = facts.gpu
+    if gpu is None or facts.excluded:
+        return None
+    regime = regime_in_force(facts)
+    wanted = wanted_regime(facts, gpu, features) if regime is facts.regime else regime
+    staying = {device.name for device in devices_under(wanted, gpu, facts.slot.name)}
+    devices = [
+        _offered(device, facts, gpu, features, evict, stays=device.name in staying)
+        for device in devices_under(regime, gpu, facts.slot.name)
+    ]
+    partitionable = regime.rule.mode == "on-demand" and features.counters != "off"
+    devices = _without_clashes(devices, facts, gpu, partitionable=partitionable)
+    # The scheduler takes a candidate's counters before it looks at taints, and does not give them back.
+    devices.sort(key=lambda offered: partitionable and bool(offered.taints))
+    return GpuOffer(facts.slot, gpu, tuple(devices), partitionable)
+
+
+def _offered(
+    device: Device, facts: GpuFacts, gpu: Gpu, features: Features, evict: Collection[str], *, stays: bool
+) -> Offered:
+    faults = tuple(fault for fault in facts.health.faults if fault.covers(device.span))
+    holds = facts.all_holds
+    taints = taints_of(faults, evict) + tuple(Taint(hold.reason) for hold in holds if hold.taints)
+    reasons = [hold.detail for hold in holds if hold.withdraws or (hold.taints and not features.taints)]
+    if not features.taints:
+        reasons += [fault.detail for fault in faults]
+    if facts.verdict.rule is None and facts.regime == Regime():
+        reasons.append(facts.verdict.error or "its rule is not known yet")
+    if not stays:
+        reasons.append("it is not in the new layout")
+    if not device.on_demand and not exists(device, gpu):
+        reasons.append("the layout has not been applied yet")
+    if device.on_demand and (frozen := freezing(holds)):
+        reasons.append(frozen.detail)
+    return Offered(device, faults, taints, reasons[0] if reasons else "")
+
+
+def _without_clashes(
+    devices: list[Offered], facts: GpuFacts, gpu: Gpu, *, partitionable: bool
+) -> list[Offered]:
+    """Withholds what clashes with something that the scheduler cannot see.
+
+    It sums counters only over devices that are still listed, and knows nothing of a partition made by hand.
+    """
+    holding = facts.claims.holding(facts.slot.uuid)
+    taken = {grant.device.name: grant.device for grant in holding}
+    taken |= {o.device.name: o.device for o in devices if o.device.name in facts.allocated - set(taken)}
+    visible = {(o.device.name, o.device.placement) for o in devices if not o.withheld}
+    unseen = [
+        (device, f"it overlaps {device.name}, which a claim holds")
+        for device in taken.values()
+        if (device.name, device.placement) not in visible or (device.on_demand and not partitionable)
+    ]
+    if any(offered.device.on_demand for offered in devices):
+        in_use = {placement.site for grant in holding for placement in grant.placements}
+        unseen += [
+            (Device("", placement), f"it overlaps {gpu.describe(placement)}, which no claim holds")
+            for placement in gpu.placements
+            if placement.site not in in_use
+        ]
+    while unseen:
+        blocker, reason = unseen.pop()
+        for i, offered in enumerate(devices):
+            if not offered.withheld and clash(gpu.profiles, offered.device, blocker):
+                devices[i] = replace(offered, withheld=reason)
+                if (name := offered.device.name) in taken:
+                    unseen.append((offered.device, f"it overlaps {name}, which a claim holds"))
+    return devices

@@ -1,0 +1,42 @@
+"""When the driver resets a GPU unasked, and when it asks for a reboot."""
+
+from collections.abc import Iterable
+
+from dra_driver.model.facts import GpuFacts
+from dra_driver.model.health_config import HealthConfig
+from dra_driver.model.holds import Orders, freezing
+
+ATTEMPTS_FORGOTTEN_AFTER = 24 * 3600
+FIRST_PAUSE = 10
+
+
+def attempts_made(orders: Orders, now: float) -> int:
+    """A failed reset is never forgotten, as only the admin can make the next one go better."""
+    recent = now - orders.last_auto_reset < ATTEMPTS_FORGOTTEN_AFTER
+    return orders.auto_resets if recent or orders.reset_error else 0
+
+
+def auto_reset_due(facts: GpuFacts, config: HealthConfig, now: float) -> float | None:
+    """When to reset the GPU, once it is idle; None for not at all."""
+    faults, orders = facts.health.faults, facts.orders
+    if not config.auto_reset or facts.excluded or orders.cordon is not None or freezing(facts.all_holds):
+        return None
+    if not any(fault.reset_heals and not fault.survived_reboot for fault in faults):
+        return None
+    if any(fault.needs_reboot or fault.kind in ("row-remap-failed", "unresponsive") for fault in faults):
+        return None
+    attempts = attempts_made(orders, now)
+    if attempts >= config.auto_reset_attempts:
+        return None
+    return orders.last_auto_reset + FIRST_PAUSE * 4 ** (attempts - 1) if attempts else now
+
+
+def reboot_reasons(gpus: Iterable[GpuFacts]) -> list[str]:
+    """What a reboot has already failed to heal is left out, or remediation tools would reboot for ever."""
+    return [
+        f"{facts.slot.name}: {fault.detail}"
+        for facts in sorted(gpus, key=lambda facts: facts.slot.index)
+        if not facts.excluded
+        for fault in facts.health.faults
+        if fault.needs_reboot and not fault.survived_reboot
+    ]
