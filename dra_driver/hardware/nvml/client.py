@@ -1,0 +1,188 @@
+"""NVML for the rest of the driver: whole operations, each with a deadline."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from dra_driver.hardware.driver_files import find_nvml
+from dra_driver.hardware.host import Host
+from dra_driver.hardware.nvml import protocol
+from dra_driver.hardware.nvml.process import EXITED, WorkerProcess
+from dra_driver.hardware.nvml.protocol import Failure, Operation, Scanned, Settings
+from dra_driver.model.errors import DriverError, TransientError
+from dra_driver.model.gpu import GpuEvent, Process, Reading
+from dra_driver.model.steps import Step
+
+T = TypeVar("T")
+
+_RESTART_PAUSE = 1.0
+_STOP_TIMEOUT = 4.0
+
+
+class NvmlAbsent(TransientError):
+    """NVML cannot be asked just now. This says nothing of any one GPU."""
+
+
+class NoDriver(NvmlAbsent):
+    """NVML refuses to start, so no container could use a GPU either."""
+
+
+class NvmlTimeout(TransientError):
+    """The GPU did not answer in time. The outcome of a change is unknown."""
+
+
+class NvmlRefused(DriverError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.code = failure.code
+
+
+class NvmlBusy(NvmlRefused, TransientError):
+    pass
+
+
+class Nvml:
+    def __init__(self, host: Host, *, simulation: Path | None, locks: Path | None, timeout: float) -> None:
+        self.timeout = timeout
+        self.on_event: Callable[[GpuEvent], None] = lambda event: None
+        self.on_session_change: Callable[[], None] = lambda: None
+        self._host = host
+        self._simulation = simulation
+        self._locks = locks
+        self._state = threading.Condition()
+        self._worker: WorkerProcess | None = None
+        self._epoch = ""
+        self._calls = 0
+        self._last_call = 0.0
+        self._detached: list[str] = []
+
+    def scan(self) -> Scanned:
+        return self._call(protocol.Scan(), Scanned, self.timeout)[0]
+
+    def read(self, uuid: str, *, settled: bool = False) -> Reading:
+        reading, epoch = self._call(protocol.Read(uuid, settled), Reading, self.timeout)
+        return Reading(self._host.locate(reading.gpu, epoch), reading.vitals)
+
+    def apply(self, uuid: str, steps: Sequence[Step], timeout: float) -> None:
+        self._call(protocol.Apply(uuid, tuple(steps)), type(None), timeout)
+
+    def processes(self, uuid: str) -> list[Process]:
+        found, _ = self._call(protocol.ListProcesses(uuid), list[Process], self.timeout)
+        return [self._host.process(process.pid) for process in found]
+
+    def hung(self) -> set[str]:
+        worker = self._worker
+        return worker.overdue() - {""} if worker and not worker.exited else set()
+
+    def start(self) -> None:
+        """Starts the worker ahead of its first use."""
+        with self._state:
+            self._last_call = time.monotonic()
+            self._current()
+
+    def close(self) -> bool:
+        """Ends the session, once calls under way have ended. The next call opens another."""
+        with self.detached("it is being restarted") as closed:
+            return closed
+
+    def close_if_unused(self, seconds: float) -> None:
+        if self._worker and not self._calls and time.monotonic() > self._last_call + seconds:
+            self.close()
+
+    @contextmanager
+    def detached(self, why: str) -> Iterator[bool]:
+        """Keeps NVML closed, as a reset or a driver unload needs. Yields whether the session has gone."""
+        with self._state:
+            self._detached.append(why)
+            self._state.wait_for(lambda: not self._calls, self.timeout)
+            worker, self._worker = self._worker, None
+        try:
+            yield worker is None or worker.stop(_STOP_TIMEOUT)
+        finally:
+            with self._state:
+                self._detached.remove(why)
+            self.on_session_change()
+
+    def _call(self, operation: Operation, result: type[T], timeout: float) -> tuple[T, str]:
+        with self._state:
+            if self._detached:
+                raise NvmlAbsent(f"NVML is closed: {self._detached[0]}")
+            worker, epoch = self._current(), self._epoch
+            self._last_call = time.monotonic()
+        self._await_start(worker)
+        with self._state:
+            if worker is not self._worker:
+                raise NvmlAbsent("NVML is closed: it is being restarted")
+            self._calls += 1
+        try:
+            if getattr(operation, "gpu", "") in worker.overdue():
+                raise TimeoutError
+            reply = worker.send(operation, time.monotonic() + timeout).result(timeout)
+        except TimeoutError:
+            raise NvmlTimeout(f"NVML has not answered within {timeout:.0f} s") from None
+        finally:
+            with self._state:
+                self._calls -= 1
+                self._state.notify_all()
+        if reply.failure:
+            raise _error(reply.failure)
+        return msgspec.json.decode(reply.result, type=result), epoch
+
+    def _current(self) -> WorkerProcess:
+        """A missed deadline never replaces the worker, since a new one may hang in init."""
+        worker, epoch = self._worker, self._host.epoch()
+        failed = worker and (worker.exited or (worker.started.done() and worker.started.result()))
+        if (
+            worker
+            and epoch == self._epoch
+            and not (failed and time.monotonic() > worker.born + _RESTART_PAUSE)
+        ):
+            return worker
+        if worker:
+            threading.Thread(target=worker.stop, args=(_STOP_TIMEOUT,), daemon=True).start()
+        library = find_nvml(self._host.roots)
+        settings = Settings(
+            *(str(path) if path else None for path in (library, self._simulation, self._locks))
+        )
+        self._epoch = epoch
+        self._worker = WorkerProcess(
+            settings, lambda event: self.on_event(event), lambda: self.on_session_change()
+        )
+        return self._worker
+
+    def _await_start(self, worker: WorkerProcess) -> None:
+        try:
+            failure = worker.started.result(max(worker.born + self.timeout - time.monotonic(), 0))
+        except TimeoutError:
+            raise NvmlAbsent(
+                f"NVML has not started within {self.timeout:.0f} s: a GPU may be hanging"
+            ) from None
+        if failure is None:
+            return
+        # A failed worker still maps the library, which would keep the driver's root busy.
+        worker.stop(_STOP_TIMEOUT)
+        root = self._host.roots.driver_on_host
+        if failure.code == protocol.LIBRARY_NOT_FOUND:
+            raise NoDriver(f"no NVIDIA driver under {root}: {failure.message}. Check --nvidia-driver-root.")
+        if failure.code == protocol.DRIVER_NOT_LOADED:
+            raise NoDriver("NVIDIA driver not loaded: its kernel module is not running.")
+        if failure.code == protocol.VERSION_MISMATCH:
+            raise NoDriver("the NVIDIA driver's libraries and kernel module differ: reload it, or reboot.")
+        raise NvmlAbsent(f"NVML did not start: {failure.message}")
+
+
+def _error(failure: Failure) -> DriverError:
+    if failure == EXITED or failure.code in (
+        protocol.DRIVER_NOT_LOADED,
+        protocol.VERSION_MISMATCH,
+        protocol.UNINITIALIZED,
+    ):
+        return NvmlAbsent(f"NVML has stopped working: {failure.message}")
+    if failure.code == protocol.TIMEOUT:
+        return NvmlTimeout(f"NVML has not answered in time: {failure.message}")
+    return NvmlBusy(failure) if failure.code == protocol.IN_USE else NvmlRefused(failure)

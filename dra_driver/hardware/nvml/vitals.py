@@ -1,0 +1,62 @@
+"""Reads the state that a GPU's health is judged by."""
+
+from ctypes import byref
+from typing import Literal
+
+import pynvml
+
+from dra_driver.hardware.nvml.calls import Handle, optional
+from dra_driver.hardware.nvml.protocol import GPU_IS_LOST
+from dra_driver.model.gpu import Vitals
+
+_RECOVERY_ACTION, _REMAP_PENDING, _REMAP_FAILED = 230, 144, 145
+_VALUE_MEMBERS = {1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal", 6: "usVal"}
+
+
+def read_vitals(handle: Handle) -> Vitals:
+    action, pending, failed = _fields(handle, [_RECOVERY_ACTION, _REMAP_PENDING, _REMAP_FAILED])
+    if failed is None and (rows := optional("nvmlDeviceGetRemappedRows", handle)):
+        pending, failed = rows[2:]
+    if pending is None:
+        pending = optional("nvmlDeviceGetRetiredPagesPendingStatus", handle)
+    uptime = optional("nvmlDeviceGetGpuUptime_v1", handle)
+    return Vitals(
+        recovery_action=action,
+        remap_pending=_flag(pending),
+        remap_failed=_flag(failed),
+        fabric=_fabric(handle),
+        uptime=uptime.uptime if uptime else None,
+        persistence=_flag(optional("nvmlDeviceGetPersistenceMode", handle)),
+    )
+
+
+def _flag(value: int | None) -> bool | None:
+    return None if value is None else bool(value)
+
+
+def _fields(handle: Handle, ids: list[int]) -> list[int | None]:
+    values = optional("nvmlDeviceGetFieldValues", handle, ids)
+    if values is None:
+        return [None] * len(ids)
+    if any(value.nvmlReturn == GPU_IS_LOST for value in values):
+        raise pynvml.NVMLError(GPU_IS_LOST)
+    # The call succeeds when a field fails, and the field then reads 0, which would look healthy.
+    return [
+        None if value.nvmlReturn else getattr(value.value, _VALUE_MEMBERS.get(value.valueType, "uiVal"))
+        for value in values
+    ]
+
+
+def _fabric(handle: Handle) -> Literal["ready", "not-started", "in-progress", "failed"] | None:
+    for function, info in (
+        ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),
+        ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
+    ):
+        if optional(function, handle, byref(info)) is None:
+            continue
+        if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED:
+            return "not-started"
+        if info.state == pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS:
+            return "in-progress"
+        return "failed" if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status else "ready"
+    return None

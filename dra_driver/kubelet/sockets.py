@@ -1,0 +1,96 @@
+"""Unix sockets in the kubelet's folders."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from dra_driver.model.errors import DriverError
+
+MAX_PATH_BYTES = 107
+
+
+@dataclass(frozen=True)
+class SocketPaths:
+    dra: Path
+    registration: Path
+
+    @classmethod
+    def of(cls, plugins: Path, registry: Path, driver: str, instance: str | None) -> "SocketPaths":
+        """With `instance`, the pod's UID, an old and a new pod can serve side by side."""
+        digest = hashlib.sha256((instance or "").encode()).hexdigest()[:8]
+        for tag in [f"-{instance}", f"-{digest}"] if instance else [""]:
+            paths = cls(plugins / driver / f"dra{tag}.sock", registry / f"{driver}{tag}-reg.sock")
+            longest = max(paths.dra, paths.registration, key=lambda path: len(bytes(path)))
+            if len(bytes(longest)) <= MAX_PATH_BYTES:
+                return paths
+        raise DriverError(
+            f"{longest} is over the {MAX_PATH_BYTES} bytes that a socket's path holds. Use shorter folders."
+        )
+
+    def beside(self, dra: Path) -> "SocketPaths":
+        """The sockets of the instance that serves DRA on another socket of this folder."""
+        tag = dra.name.removeprefix("dra").removesuffix(".sock")
+        return SocketPaths(dra, self.registration.with_name(f"{self.dra.parent.name}{tag}-reg.sock"))
+
+
+def answers(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except (BlockingIOError, TimeoutError):
+            return True  # Its queue is full, so something listens.
+        except OSError:
+            return False
+    return True
+
+
+class SocketServer:
+    """gRPC unlinks whatever is at its path, on binding and on stopping, so it gets a path of its own."""
+
+    def __init__(self, path: Path, handlers: Sequence[grpc.GenericRpcHandler], threads: int) -> None:
+        self._path = path
+        self._server = grpc.server(ThreadPoolExecutor(threads, f"grpc-{path.stem[:8]}"), list(handlers))
+        # The kubelet ignores names that start with a dot.
+        hidden = path.with_name(f".{os.urandom(3).hex()}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._server.add_insecure_port(f"unix:{hidden}")
+            self._server.start()
+            hidden.chmod(0o600)
+            self._identity = _identity(hidden)
+            # Removal is what makes the kubelet forget a killed instance of the same name.
+            path.unlink(missing_ok=True)
+            hidden.rename(path)
+        except (OSError, RuntimeError) as error:
+            self._server.stop(0)
+            raise DriverError(
+                f"cannot listen on {path}: {getattr(error, 'strerror', 'gRPC cannot bind')}"
+            ) from None
+
+    @property
+    def in_place(self) -> bool:
+        return _identity(self._path) == self._identity
+
+    def unlink(self) -> None:
+        if self.in_place:
+            with suppress(OSError):
+                self._path.unlink()
+
+    def stop(self, grace: float) -> None:
+        self._server.stop(grace).wait()
+        self.unlink()
+
+
+def _identity(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
