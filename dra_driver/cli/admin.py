@@ -1,0 +1,136 @@
+"""The commands that tell the running driver what to do. GPU is a device name, an index or a UUID."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from dra_driver.cli import options
+from dra_driver.cli.admin_client import AdminClient
+from dra_driver.model import commands
+from dra_driver.model.errors import DriverError, TransientError
+from dra_driver.model.status import GpuStatus
+
+_POLL = 0.2
+_DRIVER_RESTART = 60
+
+_timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Stop waiting after this long. The order stands.",
+)
+
+
+@click.command()
+@click.argument("gpu")
+@click.option("--reason", default="", help=f"Shown by `status`; up to {commands.MAX_REASON} characters.")
+@options.plugin_folder
+def cordon(gpu: str, reason: str, **where: Any) -> None:
+    """Stop giving a GPU to new pods. GPU is a device name, an index or a UUID."""
+    if len(reason) > commands.MAX_REASON:
+        raise click.BadParameter(f"takes up to {commands.MAX_REASON} characters", param_hint="--reason")
+    click.echo(f"{AdminClient(**where).ask(commands.Cordon(gpu, reason), str)} is cordoned")
+
+
+@click.command()
+@click.argument("gpu")
+@options.plugin_folder
+def uncordon(gpu: str, **where: Any) -> None:
+    """End a cordon."""
+    click.echo(f"{AdminClient(**where).ask(commands.Uncordon(gpu), str)} is uncordoned")
+
+
+@click.command()
+@click.argument("gpu")
+@options.plugin_folder
+def clear(gpu: str, **where: Any) -> None:
+    """Give your word that a GPU is well. Refused while the hardware still reports a fault."""
+    click.echo(f"{AdminClient(**where).ask(commands.Clear(gpu), str)} is cleared")
+
+
+@click.command()
+@click.argument("gpu")
+@click.option("--cancel", is_flag=True, help="Take back a reset that is still waiting for claims.")
+@_timeout
+@options.plugin_folder
+def reset(gpu: str, cancel: bool, timeout: float | None, **where: Any) -> None:
+    """Take a GPU out, wait for its claims, reset it, restore its layout, verify it and offer it."""
+    client = AdminClient(**where)
+    name = client.ask(commands.Reset(gpu, cancel), str)
+    if cancel:
+        click.echo(f"{name} is not waiting for a reset")
+        return
+
+    def current() -> GpuStatus:
+        for each in client.status().gpus:
+            if each.name == name:
+                return each
+        raise DriverError(f"{name} is no longer in this node")
+
+    def waiting_for() -> str:
+        found = current()
+        if all(hold.reason != "resetting" for hold in found.holds):
+            return ""
+        return f"claims to end: {', '.join(found.claims)}" if found.claims else f"the reset of {name}"
+
+    _wait(waiting_for, timeout, f"`gpu-dra reset --cancel {name}` takes it back")
+    if error := current().reset_error:
+        raise DriverError(f"{name}: {error}")
+    click.echo(f"{name} has been reset")
+
+
+@click.command()
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, commands.MAX_DETACH_SECONDS),
+    default=120,
+    show_default=True,
+    help="For how long. 0 ends it now.",
+)
+@options.plugin_folder
+def detach(seconds: float, **where: Any) -> None:
+    """Close the driver's NVML session for a while, so that your own `nvidia-smi -r` can work."""
+    AdminClient(**where).ask(commands.Detach(seconds), str)
+    click.echo(f"the driver keeps off NVML for {seconds:g} s" if seconds else "the driver uses NVML again")
+
+
+@click.command()
+@click.option("--undo", is_flag=True, help="Offer the GPUs again.")
+@_timeout
+@options.plugin_folder
+def handback(undo: bool, timeout: float | None, **where: Any) -> None:
+    """Stop offering, wait for the node's claims, and undo what the driver did, for another to take over."""
+    client = AdminClient(**where)
+    client.ask(commands.HandBack(undo), list[str])
+    if undo:
+        click.echo("the GPUs are offered again")
+        return
+    asking = commands.HandBack(only_ask=True)
+    _wait(
+        lambda: ", ".join(client.ask(asking, list[str])), timeout, "`gpu-dra handback --undo` takes it back"
+    )
+    click.echo("the node is handed back; the driver removes its last files when it stops")
+
+
+def _wait(waiting_for: Callable[[], str], timeout: float | None, way_back: str) -> None:
+    began = answered = time.monotonic()
+    shown = ""
+    try:
+        while True:
+            try:
+                what, answered = waiting_for(), time.monotonic()
+            except TransientError:
+                if time.monotonic() > answered + _DRIVER_RESTART:
+                    raise
+                what = "the driver to come back"
+            if not what:
+                return
+            if what != shown:
+                click.echo(f"waiting for {(shown := what)}", err=True)
+            if timeout is not None and time.monotonic() > began + timeout:
+                raise DriverError(f"still waiting for {what}. The order stands; {way_back}.")
+            time.sleep(_POLL)
+    except KeyboardInterrupt:
+        raise DriverError(f"The order stands; {way_back}.") from None

@@ -1,0 +1,115 @@
+"""Tells people of each fault and recovery: a log line, and Events on the Node and on the pods it touches."""
+
+from collections import deque
+from collections.abc import Callable
+
+import structlog
+
+from dra_driver.cluster.api import ApiError, ApiUnavailable
+from dra_driver.cluster.events import Event, Events
+from dra_driver.model.devices import devices_under
+from dra_driver.model.facts import GpuFacts
+from dra_driver.model.faults import Fault, remedy
+from dra_driver.model.objects import Pod
+from dra_driver.node.board import Board
+from dra_driver.node.loops import Notices
+
+log = structlog.get_logger()
+
+_BACKLOG = 200
+
+
+class Announcer:
+    def __init__(self, board: Board, events: Events) -> None:
+        self.on_event: Callable[[], None] = lambda: None
+        self._board = board
+        self._events = events
+        self._notices = Notices()
+        self._backlog: deque[Event] = deque(maxlen=_BACKLOG)
+        self._told: dict[str, GpuFacts] = {}
+
+    def begin(self) -> None:
+        """What is on disk was announced before the restart."""
+        self._told = dict(self._board.gpus)
+        for facts in self._told.values():
+            for fault in facts.health.faults:
+                log.warning(
+                    "still faulty",
+                    gpu=facts.slot.name,
+                    reason=fault.detail,
+                    clears=remedy(fault, facts.slot.name),
+                )
+
+    def add(self, event: Event) -> None:
+        self._backlog.append(event)
+        self.on_event()
+
+    def step(self) -> None:
+        """Makes no API call, so the log is complete whatever the API server does."""
+        gpus = self._board.gpus
+        for uuid, facts in gpus.items():
+            if not facts.excluded:
+                self._compare(self._told.get(uuid, GpuFacts(facts.slot)), facts)
+        self._told = dict(gpus)
+
+    def deliver(self) -> None:
+        while self._backlog:
+            try:
+                self._events.post(self._backlog[0])
+            except ApiUnavailable:
+                raise
+            except ApiError as error:
+                self._notices.say("events", f"an Event was dropped: {error}")
+            self._backlog.popleft()
+
+    def _compare(self, before: GpuFacts, facts: GpuFacts) -> None:
+        slot = facts.slot
+        old, new = ({fault.key: fault for fault in each.health.faults} for each in (before, facts))
+        began = [fault for key, fault in new.items() if key not in old]
+        ended = [fault for key, fault in old.items() if key not in new]
+        # What a repair ticket needs.
+        serial = slot.serial or "unknown"
+        identity = f"{slot.name} ({slot.product}, {slot.uuid}, serial {serial}, PCI {slot.pci_bus_id})"
+        context = {"gpu": slot.name, "serial": slot.serial, "pci": slot.pci_bus_id}
+        for fault in ended:
+            log.info("fault cleared", kind=fault.kind, reason=fault.detail, **context)
+        for fault in began:
+            log.warning(
+                "fault", kind=fault.kind, reason=fault.detail, clears=remedy(fault, slot.name), **context
+            )
+        if began:
+            message = f"{identity}: {_details(began)}. It clears on {remedy(began[-1], slot.name)}."
+            self._tell(facts, began, Event("GPUFault", message, warning=True))
+        if healed := [fault for fault in ended if not any(left.covers(fault.span) for left in new.values())]:
+            self._tell(
+                facts,
+                healed,
+                Event("GPURecovered", f"{identity} has recovered from: {_details(healed)}.", False),
+            )
+        if facts.health.remap_pending and not before.health.remap_pending:
+            log.warning("a memory row remap is pending; the next reset applies it", **context)
+            self.add(
+                Event("GPURemapPending", f"{identity}: the next reset applies a pending row remap.", True)
+            )
+        if before.orders.reset and not facts.orders.reset and facts.orders.reset_error:
+            self.add(Event("GPUResetFailed", f"{identity}: {facts.orders.reset_error}", True))
+        if facts.progress.state == "failed" and facts.progress != before.progress:
+            self.add(Event("GPURuleFailed", f"{slot.title}: {facts.progress.detail}", True))
+
+    def _tell(self, facts: GpuFacts, faults: list[Fault], event: Event) -> None:
+        self.add(event)
+        for pod in self._pods_under(facts, faults):
+            self.add(Event(event.reason, event.message, event.warning, pod))
+
+    def _pods_under(self, facts: GpuFacts, faults: list[Fault]) -> list[Pod]:
+        devices = [grant.device for grant in facts.claims.holding(facts.slot.uuid)]
+        devices += devices_under(facts.regime, facts.gpu, facts.slot.name) if facts.gpu else ()
+        touched = {device.name for device in devices if any(fault.covers(device.span) for fault in faults)}
+        tenancies = self._board.node.tenancies or ()
+        return list(
+            {each.pod.metadata.uid: each.pod for each in tenancies if each.devices & touched}.values()
+        )
+
+
+def _details(faults: list[Fault]) -> str:
+    return "; ".join(dict.fromkeys(fault.detail for fault in faults))

@@ -1,0 +1,102 @@
+"""The one way in which hardware is changed: read a GPU, plan from the records, act."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+import structlog
+from msgspec.structs import replace
+
+from dra_driver.hardware.nvml.client import Nvml
+from dra_driver.model.errors import DriverError, TransientError
+from dra_driver.model.facts import GpuFacts
+from dra_driver.model.gpu import Gpu
+from dra_driver.model.holds import freezing
+from dra_driver.model.plan import plan
+from dra_driver.model.steps import Step, describe
+from dra_driver.node.board import Board
+from dra_driver.node.ledger import Ledger
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+
+class Frozen(TransientError):
+    pass
+
+
+def steps_for(facts: GpuFacts, gpu: Gpu, *, idle: bool = False) -> tuple[Step, ...]:
+    uuid = facts.slot.uuid
+    holding, leaving = facts.claims.holding(uuid), facts.claims.leaving(uuid)
+    if facts.excluded and not holding and not leaving:
+        return ()
+    return plan(gpu, facts.regime, holding, leaving, idle=idle)
+
+
+def across(uuids: Iterable[str], action: Callable[[str], T]) -> dict[str, T | DriverError]:
+    """Acts on each GPU at once, and lets all finish whatever happens to one."""
+
+    def attempt(uuid: str) -> T | DriverError:
+        try:
+            return action(uuid)
+        except DriverError as error:
+            return error
+
+    uuids = list(uuids)
+    if len(uuids) <= 1:
+        return {uuid: attempt(uuid) for uuid in uuids}
+    with ThreadPoolExecutor(len(uuids)) as threads:
+        return dict(zip(uuids, threads.map(attempt, uuids), strict=True))
+
+
+class Converger:
+    """Every method needs the GPU's lock to be held."""
+
+    def __init__(self, board: Board, ledger: Ledger, nvml: Nvml) -> None:
+        self._board = board
+        self._ledger = ledger
+        self._nvml = nvml
+
+    def read(self, uuid: str) -> Gpu:
+        gpu = self._nvml.read(uuid, settled=True).gpu
+        self._ledger.save_reading(gpu)
+        return gpu
+
+    def converge(
+        self, uuid: str, deadline: float, *, idle: bool = False, just_read: Gpu | None = None
+    ) -> Gpu:
+        facts = self._ledger.view(uuid)
+        gpu = just_read
+        try:
+            gpu = gpu or self.read(uuid)
+            if steps := steps_for(facts, gpu, idle=idle):
+                if hold := freezing(facts.all_holds):
+                    raise Frozen(f"nothing on it is changed while {hold.detail}")
+                try:
+                    self._apply(facts, gpu, steps, deadline)
+                except DriverError:
+                    with suppress(DriverError):
+                        gpu = self.read(uuid)
+                    raise
+                gpu = self.read(uuid)
+            self._forget_removed_layout(facts, gpu)
+            return gpu
+        finally:
+            # Together, or an offer made between the two would take a claim's partition for a stranger's.
+            self._board.post_gpu(uuid, gpu=gpu or facts.gpu, claims=facts.claims)
+
+    def _apply(self, facts: GpuFacts, gpu: Gpu, steps: tuple[Step, ...], deadline: float) -> None:
+        log.info("changing the GPU", gpu=facts.slot.name, steps=[describe(step, gpu) for step in steps])
+        self._nvml.apply(gpu.uuid, steps, max(deadline - time.monotonic(), 1))
+
+    def _forget_removed_layout(self, facts: GpuFacts, gpu: Gpu) -> None:
+        """Or a partition that someone later makes in the same place would count as the driver's."""
+        regime = facts.regime
+        if regime.rule.mode == "on-demand" and regime.layout and self._board.node.leading:
+            standing = {placement.site for placement in gpu.placements}
+            left = tuple(placement for placement in regime.layout if placement.site in standing)
+            if left != regime.layout:
+                self._ledger.set_regime(gpu.uuid, replace(regime, layout=left))

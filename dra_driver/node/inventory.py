@@ -1,0 +1,214 @@
+"""Finds the node's GPUs, and follows them as they come and go and as the NVIDIA driver changes."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import structlog
+
+from dra_driver.hardware.driver_files import find_nvml
+from dra_driver.hardware.host import Host
+from dra_driver.hardware.nvml.client import NoDriver, Nvml
+from dra_driver.hardware.nvml.protocol import Scanned
+from dra_driver.model import health
+from dra_driver.model.claims import ClaimRecord
+from dra_driver.model.errors import DriverError
+from dra_driver.model.slots import Sighting, Slot, assign, in_pci_order
+from dra_driver.node.board import Board
+from dra_driver.node.ledger import SLOTS, Ledger
+from dra_driver.node.loops import Notices
+from dra_driver.node.specs import Specs
+from dra_driver.store.records import UnreadableRecord
+
+log = structlog.get_logger()
+
+# A GPU that has not answered by then is served from its last reading, rather than delay the others.
+_FIRST_LOOK = 3.0
+
+
+class Crew(Protocol):
+    """The loops that look after one GPU."""
+
+    looked: bool
+
+    def cue(self) -> None: ...
+    def refresh(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class Inventory:
+    def __init__(
+        self,
+        board: Board,
+        ledger: Ledger,
+        host: Host,
+        nvml: Nvml,
+        specs: Specs,
+        hire: Callable[[Slot], Crew],
+        poll: float,
+    ) -> None:
+        self._board = board
+        self._ledger = ledger
+        self._host = host
+        self._nvml = nvml
+        self._specs = specs
+        self._hire = hire
+        self._poll = poll
+        self._notices = Notices()
+        self._lock = threading.RLock()
+        self._crews: dict[str, Crew] = {}
+        self._installation: object = None
+        self._bound: list[str] | None = None
+        self._must_scan = True
+        self._scanned = False
+        self._unsaved = False
+        self._records: list[str] = []
+
+    def begin(self) -> None:
+        timer = threading.Timer(_FIRST_LOOK, lambda: self._board.post(looked=True))
+        timer.daemon = True
+        timer.start()
+
+    def cue(self, uuid: str) -> None:
+        if crew := self._crews.get(uuid):
+            crew.cue()
+
+    def rescan(self) -> None:
+        self._must_scan = True
+
+    def crew_looked(self) -> None:
+        if self._scanned and all(crew.looked for crew in list(self._crews.values())):
+            self._board.post(looked=True)
+
+    def step(self) -> float:
+        bound = [address for address, driver in self._host.pci_gpus().items() if driver == "nvidia"]
+        self._follow_installation(bound)
+        if self._must_scan or any(facts.slot.is_unseen for facts in self._board.gpus.values()):
+            self._scan(bound)
+        if self._unsaved:
+            self._save()
+        self._follow_peer()
+        return self._poll
+
+    def forget(self, uuid: str) -> None:
+        """Frees the index and the name of a GPU that has gone for good."""
+        with self._lock:
+            self._dismiss(uuid)
+            self._save()
+
+    def _follow_installation(self, bound: list[str]) -> None:
+        """NVML learns of a new driver or a new GPU only when it starts."""
+        epoch = self._host.epoch()
+        installation = epoch, find_nvml(self._host.roots)
+        is_first = self._bound is None
+        if not is_first and (installation != self._installation or not set(bound) <= set(self._bound or ())):
+            self._specs.forget_driver_files()
+            self._nvml.close()
+        if installation != self._installation or bound != self._bound:
+            self._must_scan = True
+            for uuid, facts in self._board.gpus.items():
+                if facts.gpu is None or facts.gpu.epoch != epoch:
+                    self._board.post_gpu(uuid, gpu=None)
+                    self._void_specs(uuid)
+        self._installation, self._bound = installation, bound
+
+    def _void_specs(self, uuid: str) -> None:
+        """Their device numbers may now be another GPU's."""
+        with self._ledger.locks.gpus([uuid], time.monotonic() + 60):
+            for record in self._ledger.claims.of_gpu(uuid).live:
+                self._specs.refresh(record)
+
+    def _scan(self, bound: list[str]) -> None:
+        self._must_scan = False
+        try:
+            scanned = self._nvml.scan()
+        except DriverError as error:
+            self._must_scan = True
+            if not self._board.node.held("driver-upgrade"):
+                self._notices.say("nvml", str(error))
+            if isinstance(error, NoDriver):
+                self._board.hold("no-nvml", str(error))
+            self._board.post(looked=True)
+            return
+        self._notices.say("nvml", "", ended="NVML is available")
+        with self._lock:
+            self._take_in(scanned, bound)
+        self._board.hold("no-nvml", "")
+        self._scanned = True
+        self.crew_looked()
+
+    def _take_in(self, scanned: Scanned, bound: list[str]) -> None:
+        sightings = in_pci_order(scanned.gpus, scanned.count, bound)
+        known = [facts.slot for facts in self._board.gpus.values() if not facts.slot.is_unseen]
+        slots = assign(known or self._from_claims(sightings), sightings)
+        unseen = [Slot.unseen(address) for address in bound if all(s.pci_bus_id != address for s in slots)]
+        self._unsaved |= set(slots) != set(known)
+        for uuid in self._board.gpus.keys() - {slot.uuid for slot in (*slots, *unseen)}:
+            self._dismiss(uuid)
+        for slot in (*slots, *unseen):
+            if slot.uuid not in self._board.gpus:
+                log.info(
+                    "found a GPU", gpu=slot.name, uuid=slot.uuid, product=slot.product, pci=slot.pci_bus_id
+                )
+                self._board.add(self._ledger.recall(slot))
+            self._board.post_gpu(slot.uuid, slot=slot)
+        for slot in slots:
+            if slot.uuid in self._crews:
+                self._crews[slot.uuid].refresh()
+            else:
+                self._crews[slot.uuid] = self._hire(slot)
+        for slot in unseen:
+            self._report_unseen(slot, counted=scanned.count >= len(bound))
+
+    def _report_unseen(self, slot: Slot, *, counted: bool) -> None:
+        def edit(before: health.Health) -> health.Health:
+            if counted:
+                return health.after_failed_read(before, "unresponsive", "NVML cannot read it", time.time())
+            return health.after_failed_read(
+                before, "missing", "it is on the PCI bus, but not in NVML", time.time()
+            )
+
+        self._ledger.edit_health(slot.uuid, edit)
+
+    def _from_claims(self, sightings: list[Sighting]) -> list[Slot]:
+        """If the record of the slots is lost, the GPUs that claims use still keep their names."""
+        records = (stored.record for stored in self._ledger.claims.all())
+        numbers = {
+            grant.gpu: int(grant.device.name.split("-")[1])
+            for record in records
+            if isinstance(record, ClaimRecord)
+            for grant in record.grants
+        }
+        return [
+            Slot(each.uuid, each.index, numbers[each.uuid], each.pci_bus_id, each.product, each.serial)
+            for each in sightings
+            if each.uuid in numbers
+        ]
+
+    def _dismiss(self, uuid: str) -> None:
+        if crew := self._crews.pop(uuid, None):
+            crew.stop()
+        self._ledger.forget(uuid)
+        self._unsaved = True
+
+    def _save(self) -> None:
+        try:
+            self._ledger.slots.read(SLOTS)
+        except UnreadableRecord as error:
+            self._notices.say("slots", f"{error}; GPUs that no claim uses are named afresh")
+            if error.newer:
+                return
+            self._ledger.slots.set_aside_if_unreadable(SLOTS)
+        slots = (facts.slot for facts in self._board.gpus.values() if not facts.slot.is_unseen)
+        self._ledger.slots.write(SLOTS, tuple(sorted(slots, key=lambda slot: slot.index)))
+        self._unsaved = False
+
+    def _follow_peer(self) -> None:
+        """During an upgrade another process prepares claims too."""
+        records = sorted(self._ledger.claims.listing())
+        if records != self._records:
+            self._records = records
+            for uuid, crew in list(self._crews.items()):
+                if (facts := self._board.gpus.get(uuid)) and self._ledger.claims.of_gpu(uuid) != facts.claims:
+                    crew.refresh()

@@ -1,0 +1,236 @@
+"""Prepares a claim: record it, make the hardware match, write its CDI spec. All of it, or none."""
+
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from dra_driver.cluster.api import ApiUnavailable
+from dra_driver.cluster.claims import Claims
+from dra_driver.kubelet.dra import PreparedDevice
+from dra_driver.model.allocation import ResourceClaim
+from dra_driver.model.claims import ClaimRecord, ClaimRef, Unreadable
+from dra_driver.model.devices import exists
+from dra_driver.model.errors import DriverError, TransientError
+from dra_driver.model.facts import GpuFacts
+from dra_driver.model.gpu import Gpu
+from dra_driver.model.granting import DeviceHeld, check_fit_for_use, check_free, grant
+from dra_driver.model.slices import Pool
+from dra_driver.model.slots import slot_of
+from dra_driver.node.board import Board
+from dra_driver.node.converge import Converger, across
+from dra_driver.node.ledger import Ledger
+from dra_driver.node.loops import backoff
+from dra_driver.node.release import Releaser
+from dra_driver.node.specs import DeviceAbsent, Specs
+
+_ROLLBACK_SECONDS = 6
+
+
+class _Attempts:
+    """What one prepare carries from try to try."""
+
+    def __init__(self, ref: ClaimRef, deadline: float) -> None:
+        self.ref = ref
+        self.deadline = deadline
+        self.claim: ResourceClaim | None = None
+        self.wrote_record = False
+        self.distrust_readings = False
+
+
+class Preparer:
+    def __init__(
+        self,
+        pool: Pool,
+        board: Board,
+        ledger: Ledger,
+        converger: Converger,
+        specs: Specs,
+        releaser: Releaser,
+        claims: Claims,
+    ) -> None:
+        self._pool = pool
+        self._board = board
+        self._ledger = ledger
+        self._converger = converger
+        self._specs = specs
+        self._releaser = releaser
+        self._claims = claims
+
+    def prepare(self, ref: ClaimRef, deadline: float) -> list[PreparedDevice]:
+        """A failure costs the pod up to 90 s, so what may pass by itself is retried until the deadline."""
+        attempts, failures = _Attempts(ref, deadline), 0
+        while True:
+            try:
+                return self._attempt(attempts)
+            except DriverError as error:
+                failures += 1
+                pause = max(getattr(error, "retry_after", 0), backoff(failures, 0.05, 2))
+                if not isinstance(error, TransientError) or time.monotonic() + pause + 1 > deadline:
+                    self._roll_back(attempts)
+                    raise
+                attempts.distrust_readings |= isinstance(error, DeviceAbsent)
+                time.sleep(pause)
+
+    def _attempt(self, attempts: _Attempts) -> list[PreparedDevice]:
+        if rival := self._board.node.held("rival"):
+            raise TransientError(rival)
+        try:
+            uuids = self._gpus_of(attempts)
+            with self._ledger.locks.gpus(uuids, attempts.deadline):
+                return self._prepare_locked(attempts, uuids)
+        except DeviceHeld as held:
+            self._make_way(held, attempts)
+            raise TransientError(str(held)) from None
+
+    def _gpus_of(self, attempts: _Attempts) -> list[str]:
+        ref = attempts.ref
+        stored = self._ledger.claims.find(ref.uid)
+        if stored and isinstance(stored.record, Unreadable):
+            self._releaser.on_leftovers()
+            error = DriverError if stored.record.is_newer else TransientError
+            raise error(f"the record of this claim {stored.record.cause}")
+        known = stored.record if stored and isinstance(stored.record, ClaimRecord) else None
+        try:
+            claim = attempts.claim = attempts.claim or self._fetch(attempts)
+        except ApiUnavailable:
+            if known and stored and stored.stage == "prepared":
+                return list(known.gpus)
+            raise
+        results = claim.results(self._pool.driver, self._pool.node)
+        if (
+            known
+            and stored
+            and stored.stage != "released"
+            and claim.is_recorded_in(known, self._pool.driver, self._pool.node)
+        ):
+            return list(known.gpus)
+        if known and not self._releaser.collect(ref.uid, attempts.deadline):
+            raise TransientError(f"what the claim had before ({', '.join(known.devices)}) is not free yet")
+        if not self._board.node.leading:
+            self._ledger.recall_all()
+        slots = [facts.slot for facts in self._board.gpus.values()]
+        found = {result.device: slot_of(result.device, slots) for result in results}
+        if unknown := [device for device, slot in found.items() if slot is None]:
+            why = self._board.node.held("no-nvml") or "NVML has not shown such a GPU"
+            raise TransientError(f"{unknown[0]} is not a device of this node: {why}")
+        return sorted({slot.uuid for slot in found.values() if slot})
+
+    def _fetch(self, attempts: _Attempts) -> ResourceClaim:
+        claim = self._claims.get(attempts.ref, min(max(attempts.deadline - time.monotonic(), 1), 10))
+        if claim is None:
+            raise DriverError(f"the claim {attempts.ref} with UID {attempts.ref.uid} no longer exists")
+        if claim.status.allocation is None:
+            raise DriverError(f"the claim {attempts.ref} is not allocated")
+        for result in claim.allocated.results:
+            if result.driver == self._pool.driver and result.pool != self._pool.node:
+                raise DriverError(f"{result.device} is of the pool {result.pool}, not of this node")
+        return claim
+
+    def _prepare_locked(self, attempts: _Attempts, uuids: list[str]) -> list[PreparedDevice]:
+        gpus = {uuid: self._ledger.view(uuid) for uuid in uuids}
+        just_read = self._read(gpus, attempts)
+        gpus |= {uuid: replace(gpus[uuid], gpu=gpu) for uuid, gpu in just_read.items()}
+        uid, evict = attempts.ref.uid, self._board.node.config.health.evict
+        record = next((r for facts in gpus.values() for r in facts.claims.live if r.claim.uid == uid), None)
+        if record:
+            check_fit_for_use(record, gpus, self._pool.driver, evict)
+            if stored := self._ledger.claims.find(uid):
+                self._ledger.claims.restage(stored, "prepared")
+        elif attempts.claim:
+            record = grant(attempts.claim, self._pool, gpus)
+            check_fit_for_use(record, gpus, self._pool.driver, evict)
+            check_free(record, gpus)
+            attempts.wrote_record = True
+            self._ledger.claims.write(record)
+        else:
+            raise TransientError("the API server cannot be reached")
+        ids = self._specs.write(record, self._converge(record, gpus, just_read, attempts))
+        return [
+            PreparedDevice(each.request, each.pool, each.device.name, cdi_ids)
+            for each, cdi_ids in zip(record.grants, ids, strict=True)
+        ]
+
+    def _read(self, gpus: Mapping[str, GpuFacts], attempts: _Attempts) -> dict[str, Gpu]:
+        """A plain GPU or a standing partition needs no NVML call, so it is served while NVML hangs."""
+        stale = [
+            uuid
+            for uuid, facts in gpus.items()
+            if facts.gpu is None or attempts.distrust_readings or facts.regime.rule.mode == "on-demand"
+        ]
+        read = {}
+        for uuid, outcome in across(stale, self._converger.read).items():
+            if not isinstance(outcome, DriverError):
+                read[uuid] = outcome
+            elif gpus[uuid].gpu is None or attempts.distrust_readings:
+                raise _about(gpus[uuid], outcome)
+        return read
+
+    def _converge(
+        self,
+        record: ClaimRecord,
+        gpus: Mapping[str, GpuFacts],
+        just_read: Mapping[str, Gpu],
+        attempts: _Attempts,
+    ) -> dict[str, Gpu | None]:
+        readings = {uuid: facts.gpu for uuid, facts in gpus.items()}
+        changing = [
+            uuid
+            for uuid, gpu in readings.items()
+            if record.changes(uuid)
+            or not all(gpu and exists(each.device, gpu) for each in record.holding(uuid))
+        ]
+        outcomes = across(
+            changing,
+            lambda uuid: self._converger.converge(uuid, attempts.deadline, just_read=just_read.get(uuid)),
+        )
+        for uuid, facts in gpus.items():
+            outcome = outcomes.get(uuid)
+            if isinstance(outcome, Gpu):
+                readings[uuid] = outcome
+            elif outcome is None:
+                live = (*(r for r in facts.claims.live if r.claim.uid != record.claim.uid), record)
+                live = tuple(sorted(live, key=lambda each: each.claim.uid))
+                self._board.post_gpu(uuid, claims=replace(facts.claims, live=live))
+            elif self._is_served(record, uuid, just_read):
+                readings[uuid] = self._board.gpus[uuid].gpu
+            else:
+                raise _about(facts, outcome)
+        return readings
+
+    def _is_served(self, record: ClaimRecord, uuid: str, just_read: Mapping[str, Gpu]) -> bool:
+        """Whether the step that failed was another claim's, such as a destroy that NVML keeps refusing."""
+        gpu = self._board.gpus[uuid].gpu
+        return (
+            uuid in just_read and gpu is not None and all(each.is_met(gpu) for each in record.holding(uuid))
+        )
+
+    def _make_way(self, held: DeviceHeld, attempts: _Attempts) -> None:
+        """Returns if the holder has gone or is about to."""
+        holder = held.holder.claim
+        if self._releaser.collect(holder.uid, attempts.deadline):
+            return
+        claim = self._claims.get(holder) if holder.name else None
+        stored = self._ledger.claims.find(holder.uid)
+        if claim and claim.status.allocation and stored and stored.stage == "prepared":
+            raise held
+
+    def _roll_back(self, attempts: _Attempts) -> None:
+        if not attempts.wrote_record:
+            return
+        deadline = time.monotonic() + _ROLLBACK_SECONDS
+        try:
+            with self._releaser.locked(attempts.ref.uid, deadline) as stored:
+                if stored is None or isinstance(stored.record, Unreadable):
+                    return
+                # A prepare that overlapped this one may have succeeded, and its pod may be running.
+                if attempts.ref.uid in self._specs.files.claims() or self._releaser.release(stored, deadline):
+                    return
+        except DriverError:
+            pass  # The kubelet unprepares a claim whose prepare failed.
+        self._releaser.on_leftovers()
+
+
+def _about(facts: GpuFacts, error: DriverError) -> DriverError:
+    kind = TransientError if isinstance(error, TransientError) else DriverError
+    return kind(f"{facts.slot.title}: {error}")

@@ -1,0 +1,126 @@
+"""Makes the cluster's slices equal to the offer. Nothing else writes them."""
+
+import time
+
+import structlog
+
+from dra_driver.cluster.api import ApiError
+from dra_driver.cluster.slices import Slices
+from dra_driver.model.errors import TransientError
+from dra_driver.model.facts import Features
+from dra_driver.model.offer import GpuOffer
+from dra_driver.model.slice_diff import diff, same_content
+from dra_driver.model.slices import Json, Pool, render
+from dra_driver.node.board import Board
+from dra_driver.node.loops import Notices
+from dra_driver.node.offers import Offers
+
+log = structlog.get_logger()
+
+# After a few writes in quick succession the next ones are spaced, so that a storm costs a handful.
+_BURST = 3
+_SPACING = 0.5
+
+
+class Publisher:
+    def __init__(self, pool: Pool, board: Board, offers: Offers, slices: Slices) -> None:
+        self.published = False
+        self._pool = pool
+        self._board = board
+        self._offers = offers
+        self._slices = slices
+        self._notices = Notices()
+        self._must_probe = True
+        self._settled: object = None
+        self._write_times: list[float] = []
+
+    def probe_again(self) -> None:
+        """The API server has restarted, perhaps with other gates."""
+        self._must_probe = True
+
+    def step(self) -> float | None:
+        if self._must_probe and not self._board.node.held("rival"):
+            self._probe()
+        node, items = self._board.node, self._slices.mirror.items
+        if items is None:
+            self._board.post(listed=None)
+            return None
+        stored = {each["metadata"]["name"]: each for each in items}
+        self._post_listed(stored)
+        self._notices.say(
+            "node", "" if node.node or node.pods is None else f"waiting for the Node {self._pool.node}"
+        )
+        # The slices of a rival DRA driver have this driver's name, and are not ours to touch.
+        if not (node.looked and node.features and node.node) or (node.held("rival") and not node.registered):
+            return None
+        # A pod that arrives before the kubelet knows the plugin waits over a minute.
+        if not node.registered and not stored:
+            return None
+        offers = [] if node.held("rival") or node.held("handback") else self._offers.current()
+        self._warn(node.features)
+        if self._state(offers, stored) == self._settled:
+            return None
+        if (
+            len(self._write_times) == _BURST
+            and (wait := self._write_times[0] + _BURST * _SPACING - time.monotonic()) > 0
+        ):
+            return wait
+        self._write(offers, node.features, stored, node.node.metadata.uid)
+        return 0 if self._must_probe else None
+
+    def _probe(self) -> None:
+        features = self._slices.probe()
+        self._must_probe = False
+        if features != self._board.node.features:
+            log.info("probed the cluster", taints=features.taints, counters=features.counters)
+        self._board.post(features=features)
+
+    def _state(self, offers: list[GpuOffer], stored: dict[str, Json]) -> object:
+        node = self._board.node
+        versions = {name: each["metadata"]["resourceVersion"] for name, each in stored.items()}
+        return offers, node.features, node.node and node.node.metadata.uid, versions
+
+    def _write(
+        self, offers: list[GpuOffer], features: Features, stored: dict[str, Json], node_uid: str
+    ) -> None:
+        writes = diff(render(offers, features, self._pool), stored, self._pool, node_uid)
+        if writes.put or writes.delete:
+            self._write_times = [*self._write_times, time.monotonic()][-_BURST:]
+        try:
+            for resource in writes.put:
+                kept = stored[resource["metadata"]["name"]] = self._slices.put(resource)
+                # A dropped taint or counter means a broken or twice-allocated GPU.
+                self._must_probe |= not same_content(resource["spec"], kept["spec"])
+            for name in writes.delete:
+                self._slices.delete(stored.pop(name))
+        except ApiError as error:
+            self._must_probe |= error.status == 422
+            if error.status in (404, 409):
+                raise TransientError("a slice changed while it was being written") from None
+            raise
+        self._post_listed(stored)
+        if writes.put or writes.delete:
+            log.info("published", slices=len(stored), devices=len(self._board.node.listed or ()))
+        self._settled = self._state(offers, stored)
+        self.published = True
+
+    def _post_listed(self, stored: dict[str, Json]) -> None:
+        names = (device["name"] for each in stored.values() for device in each["spec"].get("devices", ()))
+        self._board.post(listed=frozenset(names))
+
+    def _warn(self, features: Features) -> None:
+        rules = [facts.verdict.rule for facts in self._board.gpus.values() if facts.verdict.rule]
+        self._notices.say(
+            "on-demand", on_demand_warning(features) if any(r.mode == "on-demand" for r in rules) else ""
+        )
+
+
+def on_demand_warning(features: Features) -> str:
+    if features.counters == "off":
+        return "on-demand GPUs are offered as found: the feature gate DRAPartitionableDevices is off"
+    if (1, 35, 0) <= features.version < (1, 35, 6) or (1, 36, 0) <= features.version < (1, 36, 2):
+        return (
+            "this release's scheduler panics on a claim for All of the on-demand devices; "
+            "upgrade to 1.35.6 or 1.36.2"
+        )
+    return ""

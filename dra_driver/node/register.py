@@ -1,0 +1,125 @@
+"""Keeps the plugin registered with the kubelet, unless another DRA plugin serves these GPUs."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from dra_driver.kubelet.plugin import Plugin
+from dra_driver.kubelet.sockets import SocketPaths, answers
+from dra_driver.node.board import Board
+from dra_driver.node.loops import Notices
+from dra_driver.store import files
+from dra_driver.store.locks import Locks
+
+log = structlog.get_logger()
+
+NVIDIA_DRIVER = "gpu.nvidia.com"
+_WHILE_WAITING = 0.5
+
+
+class Registrar:
+    def __init__(
+        self,
+        board: Board,
+        locks: Locks,
+        paths: SocketPaths,
+        serve: Callable[[Callable[[bool, str], None]], Plugin],
+        poll: float,
+    ) -> None:
+        self._board = board
+        self._locks = locks
+        self._paths = paths
+        self._serve = serve
+        self._poll = poll
+        self._notices = Notices()
+        self._lock = threading.RLock()
+        self._own_name: int | None = None
+        self._plugin: Plugin | None = None
+        self._refused = False
+        self._stopped = False
+
+    def step(self) -> float | None:
+        with self._lock:
+            if self._stopped:
+                return None
+            # Each instance holds a lock named as its socket. That tells a peer from a rival.
+            self._own_name = self._own_name or self._locks.take(self._paths.dra.name, wait=False)
+            self._notices.say(
+                "twin", "" if self._own_name else f"waiting: another gpu-dra serves {self._paths.dra}"
+            )
+            blocked = not self._own_name or self._rival_in(self._paths.dra.parent) is not None
+            if self._plugin and (blocked or self._refused or not self._plugin.in_place):
+                self._withdraw(grace=5)
+            if blocked:
+                return _WHILE_WAITING
+            self._remove_dead_sockets()
+            self._plugin = self._plugin or self._serve(self._on_registration)
+            return self._poll
+
+    def stop(self, grace: float) -> None:
+        with self._lock:
+            self._stopped = True
+            self._withdraw(grace)
+            if self._own_name:
+                with suppress(files.DiskError):
+                    files.remove(f"{self._locks.folder}/{self._paths.dra.name}")
+
+    def has_peer(self) -> bool:
+        return _answering(self._paths.dra.parent) is not None
+
+    def other_dra_plugin(self) -> Path | None:
+        own = self._paths.dra.parent
+        with self._lock:
+            return self._rival_in(own) or (
+                None if own.name == NVIDIA_DRIVER else _answering(own.with_name(NVIDIA_DRIVER))
+            )
+
+    def _withdraw(self, grace: float) -> None:
+        if self._plugin:
+            self._board.post(registered=False)
+            self._plugin.stop(grace)
+        self._plugin, self._refused = None, False
+
+    def _on_registration(self, registered: bool, error: str) -> None:
+        self._refused = not registered
+        self._notices.say("refused", "" if registered else f"the kubelet refused the plugin: {error}")
+        if registered:
+            log.info("registered with the kubelet")
+        self._board.post(registered=registered)
+
+    def _rival_in(self, folder: Path) -> Path | None:
+        for socket in sorted(folder.glob("dra*.sock")):
+            if socket == self._paths.dra and self._own_name:
+                is_ours = self._plugin is not None and self._plugin.has_dra_socket
+            else:
+                is_ours = self._is_locked(socket.name)
+            if not is_ours and answers(socket):
+                return socket
+        return None
+
+    def _is_locked(self, name: str) -> bool:
+        if name not in files.names(self._locks.folder):
+            return False
+        descriptor = self._locks.take(name, wait=False)
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    def _remove_dead_sockets(self) -> None:
+        """Nobody else cleans up after a killed instance, and the kubelet would keep dialling it."""
+        for socket in self._paths.dra.parent.glob("dra*.sock"):
+            if socket != self._paths.dra and not self._is_locked(socket.name) and not answers(socket):
+                for path in (
+                    self._paths.beside(socket).registration,
+                    socket,
+                    Path(self._locks.folder, socket.name),
+                ):
+                    files.remove(str(path))
+
+
+def _answering(folder: Path) -> Path | None:
+    return next((socket for socket in sorted(folder.glob("dra*.sock")) if answers(socket)), None)

@@ -1,0 +1,181 @@
+"""Resets a GPU: gets past all that holds it, and puts everything back, after a kill too."""
+
+import threading
+import time
+
+import structlog
+
+from dra_driver.hardware import smi
+from dra_driver.hardware.host import Host
+from dra_driver.hardware.nvml.client import Nvml
+from dra_driver.hardware.nvml.protocol import change_lock_name
+from dra_driver.model import health
+from dra_driver.model.errors import DriverError
+from dra_driver.model.facts import GpuFacts
+from dra_driver.model.holds import ResetOrder, freezing
+from dra_driver.model.recovery import attempts_made, auto_reset_due
+from dra_driver.model.steps import Create, SetMigMode, Step
+from dra_driver.node.board import Board
+from dra_driver.node.converge import Converger
+from dra_driver.node.dcgm import DcgmPause
+from dra_driver.node.ledger import Ledger
+from dra_driver.node.watch import Examiner
+from dra_driver.node.xids import XidIntake
+
+log = structlog.get_logger()
+
+_WHILE_BUSY = 0.5
+_TIMEOUT = 120.0
+
+
+class Resetter:
+    def __init__(
+        self,
+        board: Board,
+        ledger: Ledger,
+        host: Host,
+        nvml: Nvml,
+        converger: Converger,
+        examiner: Examiner,
+        xids: XidIntake,
+        dcgm: DcgmPause,
+    ) -> None:
+        self._board = board
+        self._ledger = ledger
+        self._host = host
+        self._nvml = nvml
+        self._converger = converger
+        self._examiner = examiner
+        self._xids = xids
+        self._dcgm = dcgm
+        # NVML is closed for the whole node meanwhile.
+        self._one_at_a_time = threading.Lock()
+
+    def attend(self, uuid: str) -> float | None:
+        """Does what is due. Returns the seconds until something may be."""
+        facts, now = self._board.gpus[uuid], time.time()
+        orders = facts.orders
+        if orders.reset is None and (orders.restore_persistence or orders.restore_partitions is not None):
+            with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT):
+                self._restore_persistence(uuid)
+                self._restore_partitions(uuid)
+        due = now if orders.reset else auto_reset_due(facts, self._board.node.config.health, now)
+        if due is None or due > now:
+            return None if due is None else due - now
+        if _is_busy(facts):
+            return _WHILE_BUSY
+        with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT):
+            facts = self._ledger.view(uuid)
+            if _is_busy(facts) or facts.orders.reset != orders.reset:
+                return _WHILE_BUSY
+            if orders.reset is None:
+                attempts = attempts_made(orders, now) + 1
+                self._ledger.edit_orders(
+                    uuid, reset=ResetOrder(now, True), auto_resets=attempts, last_auto_reset=now
+                )
+            self._carry_out(
+                uuid, facts.slot.name, by_admin=orders.reset is not None and not orders.reset.automatic
+            )
+        return _WHILE_BUSY
+
+    def perform(self, uuid: str) -> None:
+        """The reset alone. The caller holds the GPU's lock."""
+        with self._one_at_a_time:
+            if hung := self._nvml.hung() - {uuid}:
+                name = self._board.gpus[min(hung)].slot.name
+                raise DriverError(f"{name} hangs NVML, which might not start again after the reset")
+            self._note_what_to_restore(uuid)
+            with self._dcgm.paused(), self._nvml.detached("a GPU is being reset"):
+                self._xids.catch_up()
+                try:
+                    self._run_nvidia_smi(uuid)
+                    self._ledger.edit_health(
+                        uuid, health.after_reset, by_admin=self._is_ordered_by_admin(uuid)
+                    )
+                finally:
+                    self._restore_persistence(uuid)
+
+    def _is_ordered_by_admin(self, uuid: str) -> bool:
+        order = self._board.gpus[uuid].orders.reset
+        return order is not None and not order.automatic
+
+    def _carry_out(self, uuid: str, name: str, *, by_admin: bool) -> None:
+        log.info("resetting", gpu=name, automatic=not by_admin)
+        problem = ""
+        try:
+            self.perform(uuid)
+            if self._examiner.examine(uuid, by_admin=by_admin) is None:
+                raise DriverError("NVML cannot read it after the reset")
+            self._restore_partitions(uuid)
+            self._converger.converge(uuid, time.monotonic() + _TIMEOUT, idle=True)
+            faults = self._board.gpus[uuid].health.faults
+            if left := [f.detail for f in faults if f.kind not in ("hold-out", "outside", "fabric")]:
+                raise DriverError(f"it is still faulty after the reset: {'; '.join(left)}")
+            log.info("the reset worked", gpu=name)
+        except DriverError as error:
+            problem = str(error)
+            log.error("the reset failed", gpu=name, error=problem)
+        if by_admin and not problem:
+            self._ledger.edit_health(
+                uuid, lambda h: health.without(h, lambda f: f.kind == "hold-out"), by_admin=True
+            )
+            self._ledger.edit_orders(uuid, auto_resets=0)
+        self._ledger.edit_orders(uuid, reset=None, reset_error=problem)
+
+    def _note_what_to_restore(self, uuid: str) -> None:
+        facts = self._board.gpus[uuid]
+        reading = self._examiner.examine(uuid)
+        gpu = reading.gpu if reading else facts.gpu
+        if reading and reading.vitals.persistence:
+            self._ledger.edit_orders(uuid, restore_persistence=True)
+        unruled = facts.regime.rule.mode in ("as-found", "on-demand")
+        if gpu and gpu.mig and gpu.mig_pending and unruled and facts.orders.restore_partitions is None:
+            own = {
+                p.site
+                for grant in facts.claims.leaving(uuid)
+                if grant.device.on_demand
+                for p in grant.placements
+            }
+            self._ledger.edit_orders(
+                uuid, restore_partitions=tuple(p for p in gpu.placements if p.site not in own)
+            )
+
+    def _run_nvidia_smi(self, uuid: str) -> None:
+        facts = self._board.gpus[uuid]
+        with self._ledger.locks.hold(change_lock_name(uuid), time.monotonic() + smi.RESET_TIMEOUT) as lock:
+            if facts.orders.restore_persistence:
+                smi.set_persistence(self._host.roots, uuid, False, lock)
+            try:
+                smi.reset(self._host.roots, uuid, lock)
+            except DriverError as error:
+                holders = self._host.holders(facts.gpu.minor) if facts.gpu else []
+                if not holders:
+                    raise
+                raise DriverError(f"it is held by {', '.join(map(str, holders))}; {error}") from None
+
+    def _restore_persistence(self, uuid: str) -> None:
+        if self._board.gpus[uuid].orders.restore_persistence:
+            with self._ledger.locks.hold(
+                change_lock_name(uuid), time.monotonic() + smi.RESET_TIMEOUT
+            ) as lock:
+                smi.set_persistence(self._host.roots, uuid, True, lock)
+            self._ledger.edit_orders(uuid, restore_persistence=False)
+
+    def _restore_partitions(self, uuid: str) -> None:
+        """One try, once the GPU answers: by the time of another, someone may want it otherwise."""
+        placements = self._board.gpus[uuid].orders.restore_partitions
+        if placements is None:
+            return
+        gpu = self._converger.read(uuid)
+        steps: list[Step] = [] if gpu.mig else [SetMigMode(True)]
+        steps += [Create(placement) for placement in placements if placement not in gpu.placements]
+        try:
+            if steps and not self._ledger.view(uuid).claims.holding(uuid):
+                self._nvml.apply(uuid, steps, _TIMEOUT)
+        finally:
+            self._ledger.edit_orders(uuid, restore_partitions=None)
+
+
+def _is_busy(facts: GpuFacts) -> bool:
+    """An allocated claim that is not prepared does not count: it is refused until the layout is back."""
+    return bool(facts.claims.holding(facts.slot.uuid) or freezing(facts.all_holds))
