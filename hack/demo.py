@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import subprocess
 import tempfile
 import time
@@ -128,12 +129,12 @@ def show_devices(devices: Iterable[Object]) -> None:
     for device in sorted(devices, key=lambda one: one["name"]):
         attributes = device["attributes"]
         taints = [one for one in device.get("taints", []) if one["effect"] != "None"]
-        causes = ", ".join(f"{one['key']}={one.get('value', '')}".rstrip("=") for one in taints)
+        causes = [f"{one['key'].rpartition('/')[2]}={one.get('value', '')}".rstrip("=") for one in taints]
         table.add_row(
             f"  {device['name']}",
             attributes["profile"]["string"] if "profile" in attributes else "whole GPU",
             device["capacity"]["memory"]["value"],
-            f"[red]{causes}" if taints else "[green]healthy",
+            f"[red]tainted: {', '.join(causes)}" if taints else "[green]healthy",
         )
     for column in table.columns:
         column.overflow = "fold"
@@ -157,6 +158,7 @@ def say(text: str) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         main()
     except KeyboardInterrupt:
