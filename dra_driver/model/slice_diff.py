@@ -46,7 +46,7 @@ def diff(wanted: Mapping[str, Json], stored: Mapping[str, Json], pool: Pool, nod
 def same_content(one: Json, other: Json) -> bool:
     """Equal but for what the server rewrites: empty lists, taint times and the spelling of quantities."""
     return all(
-        one.get(key, []) == other.get(key, []) or _plain(one.get(key, [])) == _plain(other.get(key, []))
+        one.get(key) == other.get(key) or _plain(one.get(key) or []) == _plain(other.get(key) or [])
         for key in ("devices", "sharedCounters")
     )
 
@@ -67,7 +67,7 @@ def _with_taint_times(content: Json, stored: Json) -> Json:
     """Without its stored time a taint counts as new, and `tolerationSeconds` starts again."""
     times = {
         (device["name"], taint["key"], taint["effect"]): {"timeAdded": taint["timeAdded"]}
-        for device in stored.get("devices", ())
+        for device in stored.get("devices") or ()
         for taint in device.get("taints", ())
         if "timeAdded" in taint
     }

@@ -47,9 +47,8 @@ class Publisher:
             return None
         stored = {each["metadata"]["name"]: each for each in items}
         self._post_listed(stored)
-        self._notices.say(
-            "node", "" if node.node or node.pods is None else f"waiting for the Node {self._pool.node}"
-        )
+        lacks_node = node.node is None and node.registered and node.pods is not None
+        self._notices.say("node", f"waiting for the Node {self._pool.node}" if lacks_node else "")
         # The slices of a rival DRA driver have this driver's name, and are not ours to touch.
         if not (node.looked and node.features and node.node) or (node.held("rival") and not node.registered):
             return None
@@ -105,7 +104,7 @@ class Publisher:
         self.published = True
 
     def _post_listed(self, stored: dict[str, Json]) -> None:
-        names = (device["name"] for each in stored.values() for device in each["spec"].get("devices", ()))
+        names = (device["name"] for each in stored.values() for device in each["spec"].get("devices") or ())
         self._board.post(listed=frozenset(names))
 
     def _warn(self, features: Features) -> None:
