@@ -9,13 +9,14 @@ from typing import TypeVar
 import structlog
 from msgspec.structs import replace
 
-from dra_driver.hardware.nvml.client import Nvml
+from dra_driver.hardware.nvml.client import Nvml, NvmlRefused
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.facts import GpuFacts
-from dra_driver.model.gpu import Gpu
+from dra_driver.model.gpu import Gpu, Placement
 from dra_driver.model.holds import freezing
+from dra_driver.model.placement import fits
 from dra_driver.model.plan import plan
-from dra_driver.model.steps import Step, describe
+from dra_driver.model.steps import Create, Destroy, Step, describe
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import Ledger
 
@@ -26,6 +27,14 @@ T = TypeVar("T")
 
 class Frozen(TransientError):
     pass
+
+
+class StillStanding(TransientError):
+    """NVML refused to destroy the partitions at these sites. All else was done."""
+
+    def __init__(self, message: str, sites: set[tuple[int, int]]) -> None:
+        super().__init__(message)
+        self.sites = sites
 
 
 def steps_for(facts: GpuFacts, gpu: Gpu, *, idle: bool = False) -> tuple[Step, ...]:
@@ -76,7 +85,7 @@ class Converger:
                 if hold := freezing(facts.all_holds):
                     raise Frozen(f"nothing on it is changed while {hold.detail}")
                 try:
-                    self._apply(facts, gpu, steps, deadline)
+                    self._carry_out(facts, gpu, steps, deadline, idle=idle)
                 except DriverError:
                     with suppress(DriverError):
                         gpu = self.read(uuid)
@@ -87,6 +96,29 @@ class Converger:
         finally:
             # Together, or an offer made between the two would take a claim's partition for a stranger's.
             self._board.post_gpu(uuid, gpu=gpu or facts.gpu, claims=facts.claims)
+
+    def _carry_out(
+        self, facts: GpuFacts, gpu: Gpu, steps: tuple[Step, ...], deadline: float, *, idle: bool
+    ) -> None:
+        """A partition that will not go must not keep other claims from getting theirs, or from ending."""
+        refused: dict[Placement, NvmlRefused] = {}
+        for step in steps:
+            if isinstance(step, Destroy) and not idle:
+                try:
+                    self._apply(facts, gpu, (step,), deadline)
+                except NvmlRefused as error:
+                    refused[step.placement] = error
+        rest = tuple(step for step in steps if idle or not isinstance(step, Destroy))
+        if refused:
+            rest = tuple(
+                step
+                for step in rest
+                if isinstance(step, Create) and all(fits(gpu.profiles, (step.placement, p)) for p in refused)
+            )
+        if rest:
+            self._apply(facts, gpu, rest, deadline)
+        if refused:
+            raise StillStanding("; ".join(map(str, refused.values())), {each.site for each in refused})
 
     def _apply(self, facts: GpuFacts, gpu: Gpu, steps: tuple[Step, ...], deadline: float) -> None:
         log.info("changing the GPU", gpu=facts.slot.name, steps=[describe(step, gpu) for step in steps])

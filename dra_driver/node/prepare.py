@@ -18,7 +18,7 @@ from dra_driver.model.granting import DeviceHeld, check_fit_for_use, check_free,
 from dra_driver.model.slices import Pool
 from dra_driver.model.slots import slot_of
 from dra_driver.node.board import Board
-from dra_driver.node.converge import Converger, across
+from dra_driver.node.converge import Converger, StillStanding, across
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.loops import backoff
 from dra_driver.node.release import Releaser
@@ -192,18 +192,12 @@ class Preparer:
                 live = (*(r for r in facts.claims.live if r.claim.uid != record.claim.uid), record)
                 live = tuple(sorted(live, key=lambda each: each.claim.uid))
                 self._board.post_gpu(uuid, claims=replace(facts.claims, live=live))
-            elif self._is_served(record, uuid, just_read):
+            elif isinstance(outcome, StillStanding):
+                # What stands is another claim's. If this one's is missing, writing its spec fails.
                 readings[uuid] = self._board.gpus[uuid].gpu
             else:
                 raise _about(facts, outcome)
         return readings
-
-    def _is_served(self, record: ClaimRecord, uuid: str, just_read: Mapping[str, Gpu]) -> bool:
-        """Whether the step that failed was another claim's, such as a destroy that NVML keeps refusing."""
-        gpu = self._board.gpus[uuid].gpu
-        return (
-            uuid in just_read and gpu is not None and all(each.is_met(gpu) for each in record.holding(uuid))
-        )
 
     def _make_way(self, held: DeviceHeld, attempts: _Attempts) -> None:
         """Returns if the holder has gone or is about to."""

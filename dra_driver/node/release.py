@@ -14,7 +14,7 @@ from dra_driver.model.errors import DriverError
 from dra_driver.model.holds import freezing
 from dra_driver.model.slices import Pool
 from dra_driver.node.board import Board
-from dra_driver.node.converge import Converger, across
+from dra_driver.node.converge import Converger, StillStanding, across
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.specs import Specs
 from dra_driver.store.claims import Stored
@@ -69,7 +69,7 @@ class Releaser:
         if changed:
             was_released, stored = stored.stage == "released", self._ledger.claims.restage(stored, "released")
             outcomes = across(changed, lambda uuid: self._converger.converge(uuid, deadline))
-            failed = {uuid: error for uuid, error in outcomes.items() if isinstance(error, DriverError)}
+            failed = {uuid: each for uuid, each in outcomes.items() if _is_not_undone(record, uuid, each)}
             for uuid, error in failed.items() if not was_released else ():
                 name = self._board.gpus[uuid].slot.name
                 log.warning("not undone yet; will retry", claim=str(record.claim), gpu=name, error=str(error))
@@ -145,3 +145,9 @@ class Releaser:
             return True
         claim = self._claims.get(ref)
         return claim is None or not claim.is_recorded_in(record, self._pool.driver, self._pool.node)
+
+
+def _is_not_undone(record: ClaimRecord, uuid: str, outcome: object) -> bool:
+    if isinstance(outcome, StillStanding):
+        return any(p.site in outcome.sites for grant in record.holding(uuid) for p in grant.placements)
+    return isinstance(outcome, DriverError)
