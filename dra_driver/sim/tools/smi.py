@@ -42,6 +42,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.set_defaults(
         gpu_reset=False, persistence_mode=None, compute_mode=None, set_timeslice=None, list=False
     )
+    parser.set_defaults(query_gpu=None)
     parser.add_argument("-i", "--id")
     if arguments[:1] == ["compute-policy"]:
         actions = parser.add_mutually_exclusive_group(required=True)
@@ -50,6 +51,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         return parser.parse_args(arguments[1:])
     actions = parser.add_mutually_exclusive_group()
     actions.add_argument("-L", "--list-gpus", action="store_true")
+    actions.add_argument("--query-gpu", choices=["compute_mode"])
+    parser.add_argument("--format", choices=["csv,noheader"])
     actions.add_argument("-r", "--gpu-reset", action="store_true")
     actions.add_argument("-pm", "--persistence-mode", type=str.upper, choices=_SWITCH)
     actions.add_argument("-c", "--compute-mode", type=str.upper, choices=_MODES)
@@ -87,6 +90,8 @@ def _act(store: Store, node: Node, slot: int, options: argparse.Namespace) -> st
             return f"{'Enabled' if gpu.persistence else 'Disabled'} persistence mode for GPU {_bus_id(gpu)}."
         if gpu.unavailable:
             raise Refused(Code.RESET_REQUIRED)
+        if options.query_gpu:
+            return COMPUTE_MODES[gpu.compute_mode].title()
         if options.compute_mode is not None:
             gpu.compute_mode = _MODES[options.compute_mode]
             if COMPUTE_MODES[gpu.compute_mode] == "EXCLUSIVE_THREAD":
