@@ -33,6 +33,8 @@ def attributes(slot: Slot, gpu: Gpu, device: Device, nvlink_group: str | None) -
             "type": "mig",
             "uuid": partition.computes[device.compute].uuid if partition else None,
             "parentUUID": gpu.uuid,
+            # Partitions cannot use NVLink. And one that takes the whole GPU has no room for a 33rd entry.
+            "nvlinkGroup": None,
             "profile": profile_spelling(profile, device.placement.computes[device.compute]),
         }
     versions = {
