@@ -83,8 +83,6 @@ class Publisher:
         self, offers: list[GpuOffer], features: Features, stored: dict[str, Json], node_uid: str
     ) -> None:
         writes = diff(render(offers, features, self._pool), stored, self._pool, node_uid)
-        if writes.put or writes.delete:
-            self._write_times = [*self._write_times, time.monotonic()][-_BURST:]
         try:
             for resource in writes.put:
                 kept = stored[resource["metadata"]["name"]] = self._slices.put(resource)
@@ -99,6 +97,7 @@ class Publisher:
             raise
         self._post_listed(stored)
         if writes.put or writes.delete:
+            self._write_times = [*self._write_times, time.monotonic()][-_BURST:]
             log.info("published", slices=len(stored), devices=len(self._board.node.listed or ()))
         self._settled = self._state(offers, stored)
         self.published = True
