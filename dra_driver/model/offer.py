@@ -78,6 +78,11 @@ def _offered(
         reasons += [fault.detail for fault in faults]
     if facts.verdict.rule is None and facts.regime == Regime():
         reasons.append(facts.verdict.error or "its rule is not known yet")
+    reasons += [
+        f"claim {record.uid} holds it, and its record {record.cause}"
+        for record in facts.claims.unreadable
+        if record.is_newer and record.envelope and device.name in record.envelope.devices
+    ]
     if not stays:
         reasons.append("it is not in the new layout")
     if not device.on_demand and not exists(device, gpu):
