@@ -9,15 +9,19 @@ import msgspec
 from dra_driver.cli import options
 from dra_driver.cli.admin_client import AdminClient
 from dra_driver.cli.tables import print_table
+from dra_driver.model.errors import DriverError
 from dra_driver.model.status import FaultStatus, GpuStatus, Status
 
 
 @click.command()
+@click.argument("gpu", required=False)
 @options.output("table", "json")
 @options.plugin_folder
-def status(output: str, **where: Any) -> None:
+def status(gpu: str | None, output: str, **where: Any) -> None:
     """Show each device: its health, why, since when, what clears it, and which pods hold it."""
     report = AdminClient(**where).status()
+    if gpu:
+        report = msgspec.structs.replace(report, gpus=(_named(gpu, report),))
     if output == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(report)))
         return
@@ -26,6 +30,15 @@ def status(output: str, **where: Any) -> None:
     )
     if notes := list(dict.fromkeys(_notes(report))):
         click.echo("\n" + "\n".join(notes))
+
+
+def _named(text: str, report: Status) -> GpuStatus:
+    wanted = text.strip().lower().partition("-mig-")[0]
+    for gpu in report.gpus:
+        if wanted in (gpu.name, str(gpu.index), gpu.uuid.lower()):
+            return gpu
+    known = ", ".join(gpu.name for gpu in report.gpus)
+    raise DriverError(f"no GPU is called {text!r}. Give a device name ({known}), an index or a UUID.")
 
 
 def _rows(gpu: GpuStatus) -> Iterator[tuple[str, ...]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from dra_driver.model.gpu import pci_address
+from dra_driver.model.xids import ACTION_CHANGED
 
 _XID = re.compile(
     rb"\d+,\d+,(?P<usec>\d+),[^;]*;NVRM: Xid \((?:PCI:)?(?P<pci>[0-9a-fA-F:.]+)"
@@ -65,7 +66,7 @@ def _parse(line: bytes) -> LoggedXid | None:
     # Only the kernel can write facility 0, so no process can forge a fault.
     if int(priority) >> 3:
         return None
-    action = _NEW_ACTION.search(match["text"])
+    action = _NEW_ACTION.search(match["text"]) if int(match["xid"]) == ACTION_CHANGED else None
     return LoggedXid(
         int(sequence),
         int(match["usec"]) / 1e6,

@@ -84,7 +84,7 @@ class Fault(Struct, frozen=True, omit_defaults=True):
 def remedy(fault: Fault, gpu: str) -> str:
     """What clears a fault of the GPU named `gpu`."""
     if fault.kind == "missing":
-        return f"NVML listing it again, as after a reboot; if it is gone for good, `gpu-dra clear {gpu}`"
+        return f"NVML listing it again, as after a reboot; if it has been removed, `gpu-dra clear {gpu}`"
     if fault.kind == "row-remap-failed":
         return "nothing: replace the GPU"
     if fault.is_event and not fault.awaits_reset:
@@ -96,7 +96,7 @@ def remedy(fault: Fault, gpu: str) -> str:
         return f"a reset: `gpu-dra reset {gpu}`"
     return {
         "recovery-action": "NVML withdrawing the action",
-        "unresponsive": "NVML answering again; failing that, a reset or a reboot",
+        "unresponsive": "NVML answering again; failing that, a reboot",
         "fabric": "the fabric coming up: check nvidia-fabricmanager",
         "outside": f"{fault.code} calling the GPU healthy, or its opinion expiring",
         "hold-out": f"waiting, or `gpu-dra clear {gpu}`",

@@ -12,7 +12,7 @@ from dra_driver.model.gpu import Span, Vitals
 
 STRIKES_FORGOTTEN_AFTER = 24 * 3600
 LONGEST_HOLD_OUT = 3600
-_UNREACHABLE: tuple[Kind, ...] = ("gpu-lost", "missing", "unavailable", "unresponsive")
+UNREACHABLE: tuple[Kind, ...] = ("gpu-lost", "missing", "unavailable", "unresponsive")
 
 
 class Health(Struct, frozen=True, omit_defaults=True):
@@ -20,22 +20,34 @@ class Health(Struct, frozen=True, omit_defaults=True):
     faults: tuple[Fault, ...] = ()
     has_recovery_action: bool = False
     remap_pending: bool = False
+    persistence: bool = False
+    """As last read. A reset must know it when the GPU can no longer be asked."""
+    other_driver: str = ""
+    """The kernel driver that has the GPU in place of NVIDIA's, or `none`."""
     strikes: int = 0
     """Recoveries with less than a day between them."""
     recovered: float = 0
     faults_at_reboot: tuple[str, ...] = ()
-    """The faults that the last reboot was to heal, until the GPU is seen well."""
+    """The faults that the last reboot was to heal, each until the GPU is seen without it."""
 
 
 def with_fault(health: Health, fault: Fault) -> Health:
     """Adds a fault. One that is already there keeps its start."""
-    fault = replace(fault, survived_reboot=f"{fault.kind}/{fault.code}" in health.faults_at_reboot)
+    fault = replace(fault, survived_reboot=_signature(fault) in health.faults_at_reboot)
     if not any(known.key == fault.key for known in health.faults):
         return replace(health, faults=(*health.faults, fault))
     faults = (
-        replace(fault, since=known.since) if known.key == fault.key else known for known in health.faults
+        replace(fault, since=known.since, latest=max(known.latest, fault.latest))
+        if known.key == fault.key
+        else known
+        for known in health.faults
     )
     return replace(health, faults=tuple(faults))
+
+
+def _signature(fault: Fault) -> str:
+    """A GPU that is lost before a reboot and missing after it has one fault, not a new one each time."""
+    return "needs-reboot" if fault.needs_reboot else f"{fault.kind}/{fault.code}"
 
 
 def without(health: Health, ended: Callable[[Fault], bool]) -> Health:
@@ -51,8 +63,18 @@ def after_xid(health: Health, xid: int, span: Span | None, now: float) -> Health
 def after_failed_read(health: Health, kind: Kind, detail: str, now: float) -> Health:
     """A timeout says less than a definite answer did before it, so it replaces none."""
     if kind != "unresponsive":
-        health = without(health, lambda fault: fault.kind in _UNREACHABLE and fault.kind != kind)
+        health = without(health, lambda fault: fault.kind in UNREACHABLE and fault.kind != kind)
+        health = replace(health, other_driver="")
     return with_fault(health, Fault(kind, detail, now))
+
+
+def after_unbinding(health: Health, driver: str) -> Health:
+    """Someone meant NVML not to reach the GPU. What had happened to it before still counts."""
+    return replace(without(health, lambda fault: fault.kind in UNREACHABLE), other_driver=driver)
+
+
+def awaiting_reset(health: Health) -> set[Fault]:
+    return {fault for fault in health.faults if fault.awaits_reset}
 
 
 def after_reset(health: Health) -> Health:
@@ -68,13 +90,14 @@ def in_boot(health: Health, boot_id: str) -> Health:
     """A reboot heals what happened before it. States stay until a reading shows them gone."""
     if health.boot_id == boot_id:
         return health
-    before = tuple(sorted({f"{fault.kind}/{fault.code}" for fault in health.faults}))
+    before = tuple(sorted({_signature(fault) for fault in health.faults}))
     faults = tuple(replace(fault, survived_reboot=True) for fault in after_reset(health).faults)
     return replace(health, boot_id=boot_id, faults=faults, faults_at_reboot=before)
 
 
 def after_reading(health: Health, vitals: Vitals, now: float) -> Health:
-    health = without(health, lambda fault: fault.kind in _UNREACHABLE)
+    health = without(health, lambda fault: fault.kind in UNREACHABLE)
+    health = replace(health, persistence=bool(vitals.persistence), other_driver="")
     if vitals.uptime is not None:
         health = without(health, lambda fault: _predates_start(fault, vitals.uptime or 0, now))
     if vitals.remap_pending is not None:
@@ -88,7 +111,8 @@ def after_reading(health: Health, vitals: Vitals, now: float) -> Health:
         if vitals.fabric != "ready":
             detail = f"the NVLink fabric is not ready ({vitals.fabric})"
             health = with_fault(health, Fault("fabric", detail, now))
-    return health if health.faults else replace(health, faults_at_reboot=())
+    left = {_signature(fault) for fault in health.faults}
+    return replace(health, faults_at_reboot=tuple(each for each in health.faults_at_reboot if each in left))
 
 
 def _predates_start(fault: Fault, uptime: int, now: float) -> bool:

@@ -18,6 +18,8 @@ class Seen(Struct, frozen=True):
     usable: bool
     returned: float
     """When it last became usable, or changed its device node."""
+    is_new: bool = False
+    """`returned` is only when the driver first saw it."""
 
 
 class Attempts(Struct, frozen=True):
@@ -32,13 +34,15 @@ class MonitorMemory(Struct, frozen=True):
 
 
 def remember(memory: MonitorMemory, offers: Sequence[GpuOffer], now: float) -> MonitorMemory:
-    devices = {}
+    devices = {name: replace(seen, usable=False) for name, seen in memory.devices.items()}
     for offer in offers:
         for offered in offer.devices:
-            name, usable = offered.device.name, not offered.withheld and not offered.taints
-            before = memory.devices.get(name)
-            returned = before is None or (usable and (not before.usable or before.minor != offer.gpu.minor))
-            devices[name] = Seen(offer.gpu.minor, usable, now if returned or not before else before.returned)
+            name, minor = offered.device.name, offer.gpu.minor
+            usable, before = not offered.withheld and not offered.taints, memory.devices.get(name)
+            if before is None or (usable and (not before.usable or before.minor != minor)):
+                devices[name] = Seen(minor, usable, now, is_new=before is None)
+            else:
+                devices[name] = replace(before, usable=usable)
     return replace(memory, devices=devices)
 
 
@@ -73,6 +77,7 @@ def missed(
         for name in wanted
         if (seen := memory.devices.get(name))
         and seen.usable
+        and not (seen.is_new and name in has)
         and created
         and seen.returned > created.timestamp() + (name in has)
     )

@@ -89,7 +89,8 @@ def after_opinions(health: Health, source: Source, opinions: list[Opinion], now:
 
     def answered(fault: Fault) -> bool:
         complaints = fault.detail.partition(" says: ")[2].split("; ")
-        return all(any(each.startswith(opinion.topic) for opinion in opinions) for each in complaints)
+        topics = {opinion.topic for opinion in opinions}
+        return all(each.rpartition(" is ")[0] in topics for each in complaints)
 
     return without(
         health, lambda fault: fault.kind == "outside" and fault.code == source.name and answered(fault)

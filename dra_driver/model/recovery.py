@@ -21,6 +21,8 @@ def auto_reset_due(facts: GpuFacts, config: HealthConfig, now: float) -> float |
     faults, orders = facts.health.faults, facts.orders
     if not config.auto_reset or facts.excluded or orders.cordon is not None or freezing(facts.all_holds):
         return None
+    if facts.health.other_driver or any(hold.withdraws for hold in facts.all_holds):
+        return None
     if not any(fault.reset_heals and not fault.survived_reboot for fault in faults):
         return None
     if any(fault.needs_reboot or fault.kind in ("row-remap-failed", "unresponsive") for fault in faults):
@@ -36,7 +38,7 @@ def reboot_reasons(gpus: Iterable[GpuFacts]) -> list[str]:
     return [
         f"{facts.slot.name}: {fault.detail}"
         for facts in sorted(gpus, key=lambda facts: facts.slot.index)
-        if not facts.excluded
+        if not facts.excluded and not facts.health.other_driver
         for fault in facts.health.faults
         if fault.needs_reboot and not fault.survived_reboot
     ]

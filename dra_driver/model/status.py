@@ -80,6 +80,8 @@ def _gpu(facts: GpuFacts, node: NodeFacts, now: float) -> GpuStatus:
     warnings = [facts.verdict.warning]
     if facts.health.remap_pending:
         warnings.append("a memory row remap is pending; the next reset applies it")
+    if facts.health.other_driver:
+        warnings.append(f"it is not offered, as its kernel driver is {facts.health.other_driver}")
     if facts.health.faults and attempts_made(facts.orders, now) >= node.config.health.auto_reset_attempts:
         warnings.append(f"auto-reset has given up after {facts.orders.auto_resets} attempts")
     return GpuStatus(

@@ -104,8 +104,10 @@ class Admin:
             self._ledger.set_aside_damage(slot.uuid)
         reading = None if slot.is_unseen else self._examiner.examine(slot.uuid, by_admin=True)
         faults = self._board.gpus[slot.uuid].health.faults
-        has_left = self._host.pci_gpus().get(slot.pci_bus_id) != "nvidia"
-        if reading is None and has_left and not facts.claims.live and self._host.pci_gpus():
+        # One without a driver has not left: all are like that while the NVIDIA module is unloaded.
+        drivers = self._host.pci_gpus()
+        has_left = bool(drivers) and drivers.get(slot.pci_bus_id, "gone") not in ("nvidia", None)
+        if reading is None and has_left and not facts.claims.live:
             self._forget(slot.uuid)
             return
         if standing := [fault for fault in faults if not _yields_to_admin(fault)]:

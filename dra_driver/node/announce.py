@@ -1,5 +1,6 @@
 """Tells people of each fault and recovery: a log line, and Events on the Node and on the pods it touches."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -10,13 +11,17 @@ from dra_driver.cluster.events import Event, Events
 from dra_driver.model.devices import devices_under
 from dra_driver.model.facts import GpuFacts
 from dra_driver.model.faults import Fault, remedy
+from dra_driver.model.health import UNREACHABLE
 from dra_driver.model.objects import Pod
+from dra_driver.model.slots import Slot
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices
 
 log = structlog.get_logger()
 
 _BACKLOG = 200
+# Further faults of a GPU within this time share one Event, so that a storm costs a handful.
+_GATHER = 2.0
 
 
 class Announcer:
@@ -27,6 +32,8 @@ class Announcer:
         self._notices = Notices()
         self._backlog: deque[Event] = deque(maxlen=_BACKLOG)
         self._told: dict[str, GpuFacts] = {}
+        self._gathered: dict[str, list[Fault]] = {}
+        self._quiet_until: dict[str, float] = {}
 
     def begin(self) -> None:
         """What is on disk was announced before the restart."""
@@ -44,13 +51,18 @@ class Announcer:
         self._backlog.append(event)
         self.on_event()
 
-    def step(self) -> None:
+    def step(self) -> float | None:
         """Makes no API call, so the log is complete whatever the API server does."""
         gpus = self._board.gpus
         for uuid, facts in gpus.items():
             if not facts.excluded:
                 self._compare(self._told.get(uuid, GpuFacts(facts.slot)), facts)
         self._told = dict(gpus)
+        self._gathered = {uuid: faults for uuid, faults in self._gathered.items() if uuid in gpus}
+        for uuid in list(self._gathered):
+            if time.monotonic() >= self._quiet_until.get(uuid, 0):
+                self._tell_gathered(gpus[uuid])
+        return min((self._quiet_until[uuid] - time.monotonic() for uuid in self._gathered), default=None)
 
     def deliver(self) -> None:
         while self._backlog:
@@ -67,9 +79,7 @@ class Announcer:
         old, new = ({fault.key: fault for fault in each.health.faults} for each in (before, facts))
         began = [fault for key, fault in new.items() if key not in old]
         ended = [fault for key, fault in old.items() if key not in new]
-        # What a repair ticket needs.
-        serial = slot.serial or "unknown"
-        identity = f"{slot.name} ({slot.product}, {slot.uuid}, serial {serial}, PCI {slot.pci_bus_id})"
+        identity = _identity(slot)
         context = {"gpu": slot.name, "serial": slot.serial, "pci": slot.pci_bus_id}
         for fault in ended:
             log.info("fault cleared", kind=fault.kind, reason=fault.detail, **context)
@@ -78,14 +88,16 @@ class Announcer:
                 "fault", kind=fault.kind, reason=fault.detail, clears=remedy(fault, slot.name), **context
             )
         if began:
-            message = f"{identity}: {_details(began)}. It clears on {remedy(began[-1], slot.name)}."
-            self._tell(facts, began, Event("GPUFault", message, warning=True))
+            self._gathered.setdefault(slot.uuid, []).extend(began)
         if healed := [fault for fault in ended if not any(left.covers(fault.span) for left in new.values())]:
-            self._tell(
-                facts,
-                healed,
-                Event("GPURecovered", f"{identity} has recovered from: {_details(healed)}.", False),
-            )
+            self._tell_gathered(facts)
+            self._quiet_until.pop(slot.uuid, None)
+            message = f"{identity} has recovered from: {_details(healed)}."
+            self._tell(facts, healed, Event("GPURecovered", message, False))
+        # What a reboot heals is gone before this process has seen it.
+        if before.health.faults_at_reboot and not facts.health.faults_at_reboot and not old and not new:
+            log.info("fault cleared", reason="the node has rebooted", **context)
+            self.add(Event("GPURecovered", f"{identity} has recovered after a reboot.", False))
         if facts.health.remap_pending and not before.health.remap_pending:
             log.warning("a memory row remap is pending; the next reset applies it", **context)
             self.add(
@@ -93,8 +105,16 @@ class Announcer:
             )
         if before.orders.reset and not facts.orders.reset and facts.orders.reset_error:
             self.add(Event("GPUResetFailed", f"{identity}: {facts.orders.reset_error}", True))
-        if facts.progress.state == "failed" and facts.progress != before.progress:
+        is_reachable = not facts.health.other_driver and all(f.kind not in UNREACHABLE for f in new.values())
+        if facts.progress.state == "failed" and facts.progress != before.progress and is_reachable:
             self.add(Event("GPURuleFailed", f"{slot.title}: {facts.progress.detail}", True))
+
+    def _tell_gathered(self, facts: GpuFacts) -> None:
+        slot = facts.slot
+        if faults := self._gathered.pop(slot.uuid, None):
+            self._quiet_until[slot.uuid] = time.monotonic() + _GATHER
+            message = f"{_identity(slot)}: {_details(faults)}. It clears on {remedy(faults[-1], slot.name)}."
+            self._tell(facts, faults, Event("GPUFault", message, warning=True))
 
     def _tell(self, facts: GpuFacts, faults: list[Fault], event: Event) -> None:
         self.add(event)
@@ -109,6 +129,12 @@ class Announcer:
         return list(
             {each.pod.metadata.uid: each.pod for each in tenancies if each.devices & touched}.values()
         )
+
+
+def _identity(slot: Slot) -> str:
+    """What a repair ticket needs."""
+    serial = slot.serial or "unknown"
+    return f"{slot.name} ({slot.product}, {slot.uuid}, serial {serial}, PCI {slot.pci_bus_id})"
 
 
 def _details(faults: list[Fault]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import structlog
+from msgspec.structs import replace
 
 from dra_driver.hardware.driver_files import find_nvml
 from dra_driver.hardware.host import Host
@@ -14,11 +15,13 @@ from dra_driver.hardware.nvml.protocol import Scanned
 from dra_driver.model import health
 from dra_driver.model.claims import ClaimRecord
 from dra_driver.model.errors import DriverError
+from dra_driver.model.faults import Kind
 from dra_driver.model.slots import Sighting, Slot, assign, in_pci_order
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import SLOTS, Ledger
 from dra_driver.node.loops import Notices
 from dra_driver.node.specs import Specs
+from dra_driver.node.watch import NVML_IS_EMPTY
 from dra_driver.store.records import UnreadableRecord
 
 log = structlog.get_logger()
@@ -120,7 +123,7 @@ class Inventory:
                 self._specs.refresh(record)
 
     def _scan(self, bound: list[str]) -> None:
-        self._must_scan = False
+        is_routine, self._must_scan = not self._must_scan, False
         try:
             scanned = self._nvml.scan()
         except DriverError as error:
@@ -133,16 +136,16 @@ class Inventory:
             return
         self._notices.say("nvml", "", ended="NVML is available")
         with self._lock:
-            self._take_in(scanned, bound)
+            self._take_in(scanned, bound, is_routine=is_routine)
         self._board.hold("no-nvml", "")
         self._scanned = True
         self.crew_looked()
 
-    def _take_in(self, scanned: Scanned, bound: list[str]) -> None:
+    def _take_in(self, scanned: Scanned, bound: list[str], *, is_routine: bool) -> None:
         sightings = in_pci_order(scanned.gpus, scanned.count, bound)
         known = [facts.slot for facts in self._board.gpus.values() if not facts.slot.is_unseen]
         slots = assign(known or self._from_claims(sightings), sightings)
-        unseen = [Slot.unseen(address) for address in bound if all(s.pci_bus_id != address for s in slots)]
+        unseen = _unseen(slots, bound)
         self._unsaved |= set(slots) != set(known)
         for uuid in self._board.gpus.keys() - {slot.uuid for slot in (*slots, *unseen)}:
             self._dismiss(uuid)
@@ -154,22 +157,15 @@ class Inventory:
                 self._board.add(self._ledger.recall(slot))
             self._board.post_gpu(slot.uuid, slot=slot)
         for slot in slots:
-            if slot.uuid in self._crews:
-                self._crews[slot.uuid].refresh()
-            else:
+            if slot.uuid not in self._crews:
                 self._crews[slot.uuid] = self._hire(slot)
+            elif not is_routine:
+                self._crews[slot.uuid].refresh()
+        kind, detail = _why_unseen(scanned, bound)
         for slot in unseen:
-            self._report_unseen(slot, counted=scanned.count >= len(bound))
-
-    def _report_unseen(self, slot: Slot, *, counted: bool) -> None:
-        def edit(before: health.Health) -> health.Health:
-            if counted:
-                return health.after_failed_read(before, "unresponsive", "NVML cannot read it", time.time())
-            return health.after_failed_read(
-                before, "missing", "it is on the PCI bus, but not in NVML", time.time()
+            self._ledger.edit_health(
+                slot.uuid, lambda before: health.after_failed_read(before, kind, detail, time.time())
             )
-
-        self._ledger.edit_health(slot.uuid, edit)
 
     def _from_claims(self, sightings: list[Sighting]) -> list[Slot]:
         """If the record of the slots is lost, the GPUs that claims use still keep their names."""
@@ -212,3 +208,23 @@ class Inventory:
             for uuid, crew in list(self._crews.items()):
                 if (facts := self._board.gpus.get(uuid)) and self._ledger.claims.of_gpu(uuid) != facts.claims:
                     crew.refresh()
+
+
+def _unseen(slots: tuple[Slot, ...], bound: list[str]) -> list[Slot]:
+    """Each gets the index of its place on the bus, if that is free, so that the config can exclude it."""
+    addresses, indexes = {slot.pci_bus_id for slot in slots}, {slot.index for slot in slots}
+    return [
+        replace(Slot.unseen(address), index=-1 if index in indexes else index)
+        for index, address in enumerate(bound)
+        if address not in addresses
+    ]
+
+
+def _why_unseen(scanned: Scanned, bound: list[str]) -> tuple[Kind, str]:
+    if not scanned.count and len(bound) > 1:
+        return "unresponsive", NVML_IS_EMPTY
+    if scanned.count < len(bound):
+        return "missing", "it is on the PCI bus, but not in NVML"
+    if scanned.lost == scanned.count - len(scanned.gpus):
+        return "gpu-lost", "NVML has lost the GPU"
+    return "unresponsive", "NVML cannot read it"

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 
 import structlog
 
@@ -25,6 +26,7 @@ from dra_driver.node.xids import XidIntake
 log = structlog.get_logger()
 
 _WHILE_BUSY = 0.5
+_WHILE_NVML_IS_AWAY = 2.0
 _TIMEOUT = 120.0
 
 
@@ -53,80 +55,110 @@ class Resetter:
 
     def attend(self, uuid: str) -> float | None:
         """Does what is due. Returns the seconds until something may be."""
+        self._finish_restoring(uuid)
         facts, now = self._board.gpus[uuid], time.time()
-        orders = facts.orders
-        if orders.reset is None and (orders.restore_persistence or orders.restore_partitions is not None):
-            with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT):
-                self._restore_persistence(uuid)
-                self._restore_partitions(uuid)
-        due = now if orders.reset else auto_reset_due(facts, self._board.node.config.health, now)
+        order = facts.orders.reset
+        due = now if order else auto_reset_due(facts, self._board.node.config.health, now)
         if due is None or due > now:
             return None if due is None else due - now
-        if _is_busy(facts):
+        if _is_busy(facts) or self._nvml.is_detached:
             return _WHILE_BUSY
-        with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT):
-            facts = self._ledger.view(uuid)
-            if _is_busy(facts) or facts.orders.reset != orders.reset:
-                return _WHILE_BUSY
-            if orders.reset is None:
-                attempts = attempts_made(orders, now) + 1
-                self._ledger.edit_orders(
-                    uuid, reset=ResetOrder(now, True), auto_resets=attempts, last_auto_reset=now
-                )
-            self._carry_out(
-                uuid, facts.slot.name, by_admin=orders.reset is not None and not orders.reset.automatic
-            )
+        if (order is None or order.automatic) and not self._nvml_works():
+            return _WHILE_NVML_IS_AWAY
+        if order or self._order_if_idle(uuid):
+            self._carry_out(uuid)
         return _WHILE_BUSY
 
     def perform(self, uuid: str) -> None:
         """The reset alone. The caller holds the GPU's lock."""
-        with self._one_at_a_time:
-            if hung := self._nvml.hung() - {uuid}:
-                name = self._board.gpus[min(hung)].slot.name
-                raise DriverError(f"{name} hangs NVML, which might not start again after the reset")
-            self._note_what_to_restore(uuid)
-            with self._dcgm.paused(), self._nvml.detached("a GPU is being reset"):
-                self._xids.catch_up()
-                try:
-                    self._run_nvidia_smi(uuid)
-                    self._ledger.edit_health(
-                        uuid, health.after_reset, by_admin=self._is_ordered_by_admin(uuid)
-                    )
-                finally:
-                    self._restore_persistence(uuid)
+        with self._one_at_a_time, self._dcgm.paused():
+            self._reset(uuid, by_admin=False)
 
-    def _is_ordered_by_admin(self, uuid: str) -> bool:
-        order = self._board.gpus[uuid].orders.reset
-        return order is not None and not order.automatic
+    def _finish_restoring(self, uuid: str) -> None:
+        orders = self._board.gpus[uuid].orders
+        if orders.reset is None and (orders.restore_persistence or orders.restore_partitions is not None):
+            # A GPU that does not answer may need the very reset that an error here would keep from it.
+            with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT), suppress(DriverError):
+                self._restore_persistence(uuid)
+                self._restore_partitions(uuid)
 
-    def _carry_out(self, uuid: str, name: str, *, by_admin: bool) -> None:
-        log.info("resetting", gpu=name, automatic=not by_admin)
-        problem = ""
+    def _nvml_works(self) -> bool:
         try:
-            self.perform(uuid)
-            if self._examiner.examine(uuid, by_admin=by_admin) is None:
-                raise DriverError("NVML cannot read it after the reset")
-            self._restore_partitions(uuid)
-            self._converger.converge(uuid, time.monotonic() + _TIMEOUT, idle=True)
-            faults = self._board.gpus[uuid].health.faults
-            if left := [f.detail for f in faults if f.kind not in ("hold-out", "outside", "fabric")]:
-                raise DriverError(f"it is still faulty after the reset: {'; '.join(left)}")
+            return not self._nvml.hung() and self._nvml.scan().count > 0
+        except DriverError:
+            return False
+
+    def _order_if_idle(self, uuid: str) -> bool:
+        with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT):
+            facts, now = self._ledger.view(uuid), time.time()
+            due = auto_reset_due(facts, self._board.node.config.health, now)
+            if _is_busy(facts) or facts.orders.reset or due is None:
+                return False
+            attempts = attempts_made(facts.orders, now) + 1
+            self._ledger.edit_orders(
+                uuid, reset=ResetOrder(now, True), auto_resets=attempts, last_auto_reset=now
+            )
+            return True
+
+    def _carry_out(self, uuid: str) -> None:
+        name, problem = self._board.gpus[uuid].slot.name, ""
+        try:
+            # DCGM goes first: its pod ends only once its claim is unprepared, which takes the GPU's lock.
+            # All of it is done in turn, since the next reset would close NVML on this one's checks.
+            with (
+                self._one_at_a_time,
+                self._dcgm.paused(),
+                self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT),
+            ):
+                facts = self._ledger.view(uuid)
+                if facts.orders.reset is None or _is_busy(facts):
+                    return
+                log.info("resetting", gpu=name, automatic=facts.orders.reset.automatic)
+                self._reset_and_verify(uuid, by_admin=not facts.orders.reset.automatic)
             log.info("the reset worked", gpu=name)
         except DriverError as error:
             problem = str(error)
             log.error("the reset failed", gpu=name, error=problem)
-        if by_admin and not problem:
+        self._ledger.edit_orders(uuid, reset=None, reset_error=problem)
+
+    def _reset_and_verify(self, uuid: str, *, by_admin: bool) -> None:
+        self._reset(uuid, by_admin=by_admin)
+        deadline = time.monotonic() + 2 * self._nvml.timeout
+        while self._examiner.examine(uuid, by_admin=by_admin) is None:
+            if time.monotonic() > deadline:
+                # Its last reading is from before the reset, and must not be offered.
+                self._ledger.drop_reading(uuid)
+                raise DriverError("NVML cannot read it after the reset")
+            time.sleep(_WHILE_BUSY)
+        self._restore_partitions(uuid)
+        self._converger.converge(uuid, time.monotonic() + _TIMEOUT, idle=True)
+        faults = self._board.gpus[uuid].health.faults
+        if left := [f.detail for f in faults if f.kind not in ("hold-out", "outside", "fabric")]:
+            raise DriverError(f"it is still faulty after the reset: {'; '.join(left)}")
+        if by_admin:
             self._ledger.edit_health(
                 uuid, lambda h: health.without(h, lambda f: f.kind == "hold-out"), by_admin=True
             )
             self._ledger.edit_orders(uuid, auto_resets=0)
-        self._ledger.edit_orders(uuid, reset=None, reset_error=problem)
+
+    def _reset(self, uuid: str, *, by_admin: bool) -> None:
+        if hung := self._nvml.hung() - {uuid}:
+            name = self._board.gpus[min(hung)].slot.name
+            raise DriverError(f"{name} hangs NVML, which might not start again after the reset")
+        self._note_what_to_restore(uuid)
+        with self._nvml.detached("a GPU is being reset"):
+            self._xids.catch_up()
+            try:
+                self._run_nvidia_smi(uuid)
+                self._ledger.edit_health(uuid, health.after_reset, by_admin=by_admin)
+            finally:
+                self._restore_persistence(uuid)
 
     def _note_what_to_restore(self, uuid: str) -> None:
-        facts = self._board.gpus[uuid]
         reading = self._examiner.examine(uuid)
+        facts = self._board.gpus[uuid]
         gpu = reading.gpu if reading else facts.gpu
-        if reading and reading.vitals.persistence:
+        if facts.health.persistence:
             self._ledger.edit_orders(uuid, restore_persistence=True)
         unruled = facts.regime.rule.mode in ("as-found", "on-demand")
         if gpu and gpu.mig and gpu.mig_pending and unruled and facts.orders.restore_partitions is None:

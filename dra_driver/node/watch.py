@@ -1,5 +1,6 @@
 """Reads one GPU's health, at every poll and on every cue. It never waits for the GPU's lock."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -9,12 +10,15 @@ from dra_driver.hardware.host import Host
 from dra_driver.hardware.nvml import protocol
 from dra_driver.hardware.nvml.client import Nvml, NvmlAbsent, NvmlRefused, NvmlTimeout
 from dra_driver.model import health
+from dra_driver.model.errors import DriverError
 from dra_driver.model.faults import Kind
 from dra_driver.model.gpu import Reading
 from dra_driver.model.xids import XidSwitches
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.xids import XidIntake
+
+NVML_IS_EMPTY = "NVML shows none of the node's GPUs"
 
 
 class Examiner:
@@ -28,9 +32,18 @@ class Examiner:
         self._nvml = nvml
         self._xids = xids
         self._switches = switches
+        self._examining: dict[str, threading.Lock] = {}
 
     def examine(self, uuid: str, *, by_admin: bool = False) -> Reading | None:
         """Brings the GPU's faults up to date. None if it cannot be read."""
+        # In turn, or an older reading could overrule a newer one.
+        with self._examining.setdefault(uuid, threading.Lock()):
+            reading, is_outdated = self._examine(uuid, by_admin=by_admin)
+            return self._examine(uuid, by_admin=by_admin)[0] if is_outdated else reading
+
+    def _examine(self, uuid: str, *, by_admin: bool) -> tuple[Reading | None, bool]:
+        facts = self._board.gpus.get(uuid)
+        awaiting, is_outdated = health.awaiting_reset(facts.health) if facts else set(), False
         reading, failure = None, None
         try:
             reading = self._nvml.read(uuid)
@@ -43,16 +56,19 @@ class Examiner:
         if reading:
             # Whether an Xid is fatal depends on this, so it has to be known before the log is read.
             known = reading.vitals.recovery_action is not None
-            self._ledger.edit_health(
-                uuid, lambda h: replace(h, has_recovery_action=h.has_recovery_action or known)
-            )
+            self._ledger.edit_health(uuid, lambda h: replace(h, has_recovery_action=known))
         self._xids.catch_up()
 
         def edit(before: health.Health) -> health.Health:
+            nonlocal is_outdated
             now = time.time()
             after = health.expire(before, now)
             if reading:
-                after = health.after_reading(after, reading.vitals, now)
+                # If the log has since told of a call for a reset, "none" may be from before that call.
+                is_newer = not health.awaiting_reset(after) <= awaiting
+                is_outdated = is_newer and reading.vitals.recovery_action == 0
+                vitals = replace(reading.vitals, recovery_action=None) if is_outdated else reading.vitals
+                after = health.after_reading(after, vitals, now)
             elif failure:
                 after = health.after_failed_read(after, *failure, now)
             if not self._switches.watches_state:
@@ -60,7 +76,7 @@ class Examiner:
             return after
 
         self._ledger.edit_health(uuid, edit, by_admin=by_admin)
-        return reading
+        return reading, is_outdated
 
     def _failure(self, uuid: str, code: int, message: str) -> tuple[Kind, str] | None:
         facts = self._board.gpus.get(uuid)
@@ -72,14 +88,22 @@ class Examiner:
             return "unavailable", "NVML says that the GPU is unavailable until it is reset"
         if code != protocol.NOT_FOUND:
             return "unresponsive", message if code == protocol.TIMEOUT else f"NVML cannot read it: {message}"
-        drivers, address = self._host.pci_gpus(), facts.slot.pci_bus_id
+        return self._absence(uuid, facts.slot.pci_bus_id)
+
+    def _absence(self, uuid: str, address: str) -> tuple[Kind, str] | None:
+        drivers = self._host.pci_gpus()
         if address not in drivers:
             return "missing", "it is no longer on the PCI bus"
-        if drivers[address] == "nvidia":
-            return "missing", "it is on the PCI bus, but not in NVML"
-        # Unbound, or given to another kernel driver such as vfio-pci: someone meant that.
-        self._ledger.drop_reading(uuid)
-        self._ledger.edit_health(
-            uuid, lambda h: health.without(h, lambda f: f.kind == "missing"), by_admin=True
-        )
-        return None
+        if drivers[address] != "nvidia":
+            self._ledger.drop_reading(uuid)
+            driver = drivers[address] or "none"
+            self._ledger.edit_health(uuid, lambda h: health.after_unbinding(h, driver), by_admin=True)
+            return None
+        try:
+            is_empty = not self._nvml.scan().count and list(drivers.values()).count("nvidia") > 1
+        except DriverError:
+            return None
+        # That is NVML failing as a whole, which must neither evict nor ask for a reboot.
+        if is_empty:
+            return "unresponsive", NVML_IS_EMPTY
+        return "missing", "it is on the PCI bus, but not in NVML"

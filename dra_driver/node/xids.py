@@ -108,7 +108,10 @@ class XidIntake:
         if facts is None:
             return
         config = self._board.node.config.health
-        if is_fatal(xid, config, self._switches, has_recovery_action=facts.health.has_recovery_action):
+        # One GPU's first reading brings up the log of all, so a GPU not yet read goes by its neighbours.
+        witnesses = [facts] if facts.gpu else self._board.gpus.values()
+        has_action = any(each.health.has_recovery_action for each in witnesses)
+        if is_fatal(xid, config, self._switches, has_recovery_action=has_action):
             span = self._span(uuid, instance)
             self._ledger.edit_health(uuid, lambda before: health.after_xid(before, xid, span, when))
         elif when - self._logged.get((uuid, xid), 0) > _LOG_EACH_XID_EVERY:

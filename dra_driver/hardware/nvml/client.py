@@ -79,6 +79,10 @@ class Nvml:
         worker = self._worker
         return worker.overdue() - {""} if worker and not worker.exited else set()
 
+    @property
+    def is_detached(self) -> bool:
+        return bool(self._detached)
+
     def start(self) -> None:
         """Starts the worker ahead of its first use."""
         with self._state:
@@ -119,11 +123,15 @@ class Nvml:
             if worker is not self._worker:
                 raise NvmlAbsent("NVML is closed: it is being restarted")
             self._calls += 1
+        uuid = getattr(operation, "gpu", "")
         try:
-            if getattr(operation, "gpu", "") in worker.overdue():
+            if uuid in worker.overdue():
                 raise TimeoutError
             reply = worker.send(operation, time.monotonic() + timeout).result(timeout)
         except TimeoutError:
+            # A reading queues behind a change, which may take longer without anything being wrong.
+            if not isinstance(operation, protocol.Apply) and worker.is_changing(uuid):
+                raise NvmlAbsent("NVML is busy changing the GPU") from None
             raise NvmlTimeout(f"NVML has not answered within {timeout:.0f} s") from None
         finally:
             with self._state:

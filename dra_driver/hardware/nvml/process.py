@@ -63,6 +63,15 @@ class WorkerProcess:
         with self._lock:
             return {getattr(r.operation, "gpu", "") for r, _ in self._pending.values() if r.deadline < now}
 
+    def is_changing(self, uuid: str) -> bool:
+        """Whether a change to the GPU is under way, and still has time."""
+        now = time.monotonic()
+        with self._lock:
+            return any(
+                isinstance(r.operation, protocol.Apply) and r.operation.gpu == uuid and r.deadline > now
+                for r, _ in self._pending.values()
+            )
+
     def stop(self, timeout: float) -> bool:
         """Whether the process, and with it the NVML session, has gone. One stuck in the kernel cannot."""
         assert self._process.stdin

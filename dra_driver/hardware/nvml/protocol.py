@@ -37,6 +37,8 @@ class Scanned(Struct, frozen=True):
     count: int
     gpus: tuple[Sighting, ...]
     """Fewer than `count` when some did not answer."""
+    lost: int = 0
+    """How many of those NVML calls lost. It does not say which they are."""
 
 
 class Read(Struct, frozen=True, tag=True):

@@ -1,6 +1,7 @@
 """The worker's operations on one GPU. Only that GPU's thread calls them."""
 
 import fcntl
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -94,7 +95,9 @@ class GpuSession:
         if self._locks is None:
             yield
             return
-        with (self._locks / change_lock_name(self._uuid)).open("a") as file:
+        # Read-only, so that a lock that exists can be taken on a disk that has turned read-only.
+        descriptor = os.open(self._locks / change_lock_name(self._uuid), os.O_RDONLY | os.O_CREAT, 0o600)
+        with os.fdopen(descriptor) as file:
             while True:
                 with suppress(BlockingIOError):
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

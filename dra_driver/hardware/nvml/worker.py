@@ -72,10 +72,10 @@ class Worker:
     def _scan(self, deadline: float) -> protocol.Scanned:
         """Lists the GPUs that answer in time. One that still hangs from the last scan is not asked again."""
         count = pynvml.nvmlDeviceGetCount()
-        found: list[object] = []
+        found: list[tuple[object, Failure | None]] = []
         probes = {
             index: threading.Thread(
-                target=lambda i: found.append(_attempt(sight, i)[0]), args=(index,), daemon=True
+                target=lambda i: found.append(_attempt(sight, i)), args=(index,), daemon=True
             )
             for index in range(count)
             if index not in self._probes or not self._probes[index].is_alive()
@@ -86,7 +86,9 @@ class Worker:
         give_up = (time.monotonic() + deadline) / 2
         for probe in probes.values():
             probe.join(give_up - time.monotonic())
-        return protocol.Scanned(count, tuple(each for each in found if isinstance(each, Sighting)))
+        gpus = tuple(each for each, _ in found if isinstance(each, Sighting))
+        lost = sum(1 for _, failure in found if failure and failure.code == protocol.GPU_IS_LOST)
+        return protocol.Scanned(count, gpus, lost)
 
     def _send(self, message: object) -> None:
         with self._writing:

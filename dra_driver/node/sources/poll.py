@@ -33,8 +33,10 @@ class Sources:
                 del self._running[name]
         for name, source in wanted.items():
             if name not in self._running:
-                self._running[name] = source, Loop("source", partial(self._poll, source), source=name)
-                self._loops.start(self._running[name][1])
+                # A server that drips its headers can hold a step for ever, which must not fail liveness.
+                loop = Loop("source", partial(self._poll, source), blocks=True, source=name)
+                self._running[name] = source, loop
+                self._loops.start(loop)
         dropped = partial(
             health.without, ended=lambda fault: fault.kind == "outside" and fault.code not in wanted
         )

@@ -18,7 +18,7 @@ def ask(url: str, rules: tuple[Threshold, ...], timeout: float) -> list[Opinion]
         lines = [line for line in _fetch(url, timeout).decode().splitlines() if line.startswith(wanted)]
         families = text_string_to_metric_families("\n".join(lines))
         samples = [Sample(s.name, s.labels, float(s.value)) for family in families for s in family.samples]
-    except (ValueError, IndexError):
+    except (ValueError, IndexError, OverflowError):
         raise DriverError("its answer is not in Prometheus's text format") from None
     return judge(samples, rules)
 

@@ -1,0 +1,67 @@
+"""Races between a GPU's reading and the kernel's log, which a cluster test cannot arrange."""
+
+import time
+
+import pytest
+
+from dra_driver.hardware.host import Host
+from dra_driver.hardware.nvml.client import Nvml
+from dra_driver.hardware.roots import Roots
+from dra_driver.model.slots import assign
+from dra_driver.model.xids import XidSwitches
+from dra_driver.node.board import Board
+from dra_driver.node.ledger import Ledger
+from dra_driver.node.watch import Examiner
+from dra_driver.node.xids import XidIntake
+from dra_driver.sim.control import Simulation
+
+
+class Watch:
+    def __init__(self, folder) -> None:
+        self.sim = sim = Simulation.create(folder / "gpus", "2xH100-80GB")
+        host = Host(Roots(sim.host, sim.host, sim.host, sim.host / "proc", sim.host / "sys"))
+        self.nvml = Nvml(host, simulation=sim.folder, locks=None, timeout=30)
+        self.board = board = Board()
+        ledger = Ledger(str(folder / "state"), board, host, time.time)
+        for slot in assign((), self.nvml.scan().gpus):
+            board.add(ledger.recall(slot))
+        self.uuids = list(board.gpus)
+        xids = XidIntake(board, ledger, host, XidSwitches())
+        self.examiner = Examiner(board, ledger, host, self.nvml, xids, XidSwitches())
+
+    def examine(self, index: int) -> set[str]:
+        self.examiner.examine(self.uuids[index])
+        return {fault.code for fault in self.board.gpus[self.uuids[index]].health.faults}
+
+
+@pytest.fixture
+def watch(tmp_path):
+    one = Watch(tmp_path)
+    yield one
+    one.nvml.close()
+
+
+def test_a_reading_from_before_the_call_for_a_reset_clears_nothing(watch, monkeypatch):
+    read = watch.nvml.read
+
+    def read_then_fail(uuid):
+        reading = read(uuid)
+        watch.sim.recovery_action(0, "reset")
+        return reading
+
+    monkeypatch.setattr(watch.nvml, "read", read_then_fail)
+    watch.sim.xid(0, 119)
+
+    assert watch.examine(0) == {"119", "reset"}
+
+
+def test_an_old_unclassed_xid_is_no_fault_of_a_gpu_that_is_read_second(watch):
+    watch.sim.xid(1, 74)
+    assert watch.examine(0) == watch.examine(1) == set()
+
+
+def test_a_cure_that_the_log_proves_takes_one_look(watch):
+    watch.sim.xid(0, 119)
+    watch.sim.recovery_action(0, "reset")
+    watch.sim.reset(0)
+    assert watch.examine(0) == set()
