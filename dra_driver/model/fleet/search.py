@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from dra_driver.model.fleet.objects import Taint
@@ -10,7 +11,7 @@ from dra_driver.model.fleet.shares import share_of
 from dra_driver.model.fleet.stock import MEMORY_SLICE, CounterKey, Item, Stock, amount
 from dra_driver.model.fleet.wants import Choice, Want
 
-_MAX_STEPS = 50_000
+_MAX_STEPS = 20_000
 
 Picks = list[tuple[Want, Item]]
 
@@ -50,12 +51,13 @@ class _Search:
         self._rules = rules
         self._steps = 0
         self._picks: Picks = []
+        self._demand = cache(lambda item: self._counters(item.demand))
         self._left = self._counters(stock.supply)
         self._consumed: dict[Item, Counter[str]] = defaultdict(Counter)
         self._users: Counter[Item] = Counter()
         for item in stock.items:
             if item.uses and rules.holders:
-                self._left.subtract(self._counters(item.demand))
+                self._left.subtract(self._demand(item))
                 self._consumed[item].update(item.consumed)
                 self._users[item] += 1
 
@@ -79,9 +81,6 @@ class _Search:
             yield
             return
         for i, item in enumerate(items):
-            self._steps += 1
-            if self._steps > _MAX_STEPS:
-                raise TooManyWays
             if self._can_take(want, item):
                 self._book(want, item, 1)
                 rest = items[i if repeat and item.device.allow_multiple_allocations else i + 1 :]
@@ -89,6 +88,9 @@ class _Search:
                 self._book(want, item, -1)
 
     def _can_take(self, want: Want, item: Item) -> bool:
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise TooManyWays
         device, shared = item.device, item.device.allow_multiple_allocations
         if self._rules.taints and barring_taints(want, item):
             return False
@@ -103,7 +105,7 @@ class _Search:
         ):
             return False
         has_counters = (shared and self._users[item] > 0) or all(
-            self._left[key] >= taken for key, taken in self._counters(item.demand).items()
+            self._left[key] >= taken for key, taken in self._demand(item).items()
         )
         return has_counters and (not self._rules.constraints or self._keeps_constraints(want, item))
 
@@ -125,7 +127,7 @@ class _Search:
         self._users[item] += sign
         # A shared device takes its counters once, for all of its claims.
         if not (item.device.allow_multiple_allocations and before and self._users[item]):
-            self._left.subtract({key: sign * taken for key, taken in self._counters(item.demand).items()})
+            self._left.subtract({key: sign * taken for key, taken in self._demand(item).items()})
         share = share_of(item.device, want.request.capacity.requests) or {}
         self._consumed[item].update({name: sign * taken for name, taken in share.items()})
 
@@ -135,7 +137,7 @@ class _Search:
             return wanted
         groups: dict[str, list[Counter[CounterKey]]] = defaultdict(list)
         for item in items:
-            groups[next(iter(item.demand), ("", ""))[0]].append(self._counters(item.demand))
+            groups[next(iter(item.demand), ("", ""))[0]].append(self._demand(item))
         most = 0
         for demands in groups.values():
             least = {key: min(demand[key] for demand in demands) for key in demands[0]}

@@ -129,9 +129,9 @@ def _expand_bind(environment: Any, call: Any) -> None:
     """The library lacks `cel.bind(name, value, body)`, which equals `[value].map(name, body)[0]`."""
     name, value, body = call.children[2].children
     template = environment.compile("[value].map(name, body)[0]")
+    index = next(template.find_data("member_index"))
     for arguments in list(template.find_data("exprlist")):
         arguments.children = [value] if len(arguments.children) == 1 else [name, body]
-    index = next(template.find_data("member_index"))
     call.data, call.children = index.data, index.children
 
 
