@@ -12,7 +12,7 @@ from dra_driver.hardware.host import Host
 from dra_driver.hardware.nvml.client import Nvml
 from dra_driver.hardware.roots import Roots
 from dra_driver.model.config import Config, config_schema, parse_config, select_layout
-from dra_driver.model.document import read_documents
+from dra_driver.model.document import Document, read_documents
 from dra_driver.model.entries import Entry
 from dra_driver.model.errors import DriverError
 from dra_driver.model.manifests import is_manifest, parameters_in
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from dra_driver.node.survey import Forecast
 
 _TIMEOUT = 60
+
+_Layout = tuple[Document, tuple[Entry, ...]]
 
 
 @click.command()
@@ -43,16 +45,19 @@ def check(file: Path, mig_layout: str | None, gpus: str | None, driver_name: str
     documents = read_documents(str(file), content)
     if any(is_manifest(document) for document in documents):
         config = Config(str(file))
-        found = [each for document in documents for each in parameters_in(document, driver_name)]
-        layouts = [each.entries for each in found if isinstance(each, MigLayout)]
+        found = [(source, each) for source in documents for each in parameters_in(source, driver_name)]
+        layouts = [(source, each.entries) for source, each in found if isinstance(each, MigLayout)]
         verdict = f"{len(found)} set{'' if len(found) == 1 else 's'} of parameters for {driver_name}, valid"
+        if not found:
+            click.echo(f"warning: {file}: nothing was checked: no `opaque` names {driver_name}", err=True)
     else:
         config = parse_config(str(file), content)
         # With several layouts and no way to pick one, all are checked.
         checks_all = mig_layout is None and "current" not in config.layouts and not gpus
-        layouts = list(config.layouts.values()) if checks_all else [select_layout(config, mig_layout)]
+        chosen = list(config.layouts.values()) if checks_all else [select_layout(config, mig_layout)]
+        layouts = [(documents[0], entries) for entries in chosen]
         verdict = "valid"
-    failed = _on_gpus(config, layouts, gpus) if gpus else _on_any_model(config, layouts)
+    failed = _on_gpus(config, layouts, gpus) if gpus else _on_any_model(layouts)
     if failed:
         raise click.exceptions.Exit(1)
     click.echo(f"{file}: {verdict}")
@@ -82,23 +87,22 @@ def _forecast(gpus: str, config: Config, entries: tuple[Entry, ...]) -> list["Fo
             nvml.close()
 
 
-def _on_gpus(config: Config, layouts: list[tuple[Entry, ...]], gpus: str) -> bool:
+def _on_gpus(config: Config, layouts: list[_Layout], gpus: str) -> bool:
     from dra_driver.cli import forecasts as show
 
     failed = False
-    for entries in layouts:
+    for source, entries in layouts:
         forecasts = _forecast(gpus, config, entries)
-        show.refuse_unknown_profiles(forecasts, config)
+        show.refuse_unknown_profiles(forecasts, source)
         show.draw_layouts(forecasts)
-        failed |= show.complain(forecasts, config)
+        failed |= show.complain(forecasts, source)
     return failed
 
 
-def _on_any_model(config: Config, layouts: list[tuple[Entry, ...]]) -> bool:
-    from dra_driver.cli.any_model import draw_entry
+def _on_any_model(layouts: list[_Layout]) -> bool:
+    from dra_driver.cli.any_model import check_layout
     from dra_driver.sim.models import MODELS
 
-    entries = [entry for layout in layouts for entry in layout]
-    catalogue = _forecast(",".join(f"1x{name}" for name in MODELS), Config(), ()) if entries else []
+    catalogue = _forecast(",".join(f"1x{name}" for name in MODELS), Config(), ()) if layouts else []
     gpus = [each.now.gpu for each in catalogue if each.now.gpu]
-    return not all([draw_entry(config, entry, gpus) for entry in entries])  # noqa: C419 (draws every one)
+    return not all([check_layout(*layout, gpus) for layout in layouts])  # noqa: C419 (draws every one)

@@ -5,33 +5,32 @@ from collections.abc import Sequence
 import click
 
 from dra_driver.cli.pictures import picture
-from dra_driver.model.config import Config
+from dra_driver.model.document import Document
 from dra_driver.model.errors import DriverError
 from dra_driver.node.survey import Forecast
 
 
-def refuse_unknown_profiles(forecasts: Sequence[Forecast], config: Config) -> None:
+def refuse_unknown_profiles(forecasts: Sequence[Forecast], source: Document) -> None:
     """A profile that no GPU here has is a slip in the file, not the failure of one GPU."""
     known = {profile.name for each in forecasts if each.now.gpu for profile in each.now.gpu.profiles}
     for each in forecasts:
         verdict = each.now.verdict
         if verdict.unknown_profile and verdict.unknown_profile not in known:
-            raise DriverError(f"{config.name or 'no config file'}: {each.now.slot.title}: {verdict.error}")
+            raise DriverError(f"{source.where(verdict.place)}: {each.now.slot.title}: {verdict.error}")
 
 
-def complain(forecasts: Sequence[Forecast], config: Config) -> bool:
+def complain(forecasts: Sequence[Forecast], source: Document) -> bool:
     """Prints each distinct error and warning once. Returns whether there was an error."""
-    gpus: dict[tuple[str, str, str], list[str]] = {}
+    gpus: dict[tuple[str, str, str, str], list[str]] = {}
     for facts in (each.now for each in forecasts):
         model = facts.slot.title.partition(" ")[2]
         for level, text in (("error", facts.verdict.error), ("warning", facts.verdict.warning)):
             if text:
-                gpus.setdefault((level, model, text), []).append(facts.slot.name)
-    for (level, model, text), names in gpus.items():
-        click.echo(
-            f"{level}: {config.name or 'no config file'}: {', '.join(names)} {model}: {text}", err=True
-        )
-    return any(level == "error" for level, _, _ in gpus)
+                where = source.where(facts.verdict.place) if facts.verdict.place else source.name
+                gpus.setdefault((level, where, model, text), []).append(facts.slot.name)
+    for (level, where, model, text), names in gpus.items():
+        click.echo(f"{level}: {where}: {', '.join(names)} {model}: {text}", err=True)
+    return any(level == "error" for level, *_ in gpus)
 
 
 def draw_layouts(forecasts: Sequence[Forecast]) -> None:

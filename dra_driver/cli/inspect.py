@@ -15,6 +15,7 @@ from dra_driver.cli.machine import MachineFlags
 from dra_driver.hardware.host import Host
 from dra_driver.model.attributes import capacities
 from dra_driver.model.config import Config, parse_config, select_layout
+from dra_driver.model.document import Document, read_documents
 from dra_driver.model.gpu import MIB
 from dra_driver.model.offer import GpuOffer, offer
 from dra_driver.model.slices import Pool, render, resource_slice
@@ -44,7 +45,10 @@ def inspect(
     from dra_driver.node.configure import read_file
     from dra_driver.node.survey import EVERY_FEATURE, survey
 
-    parsed = parse_config(str(config), read_file(config)) if config else Config()
+    parsed, source = Config(), Document("no config file")
+    if config:
+        content = read_file(config)
+        parsed, source = parse_config(str(config), content), read_documents(str(config), content)[0]
     entries = select_layout(parsed, mig_layout)
     flags = MachineFlags(**given)
     host = Host(flags.roots())
@@ -54,8 +58,8 @@ def inspect(
         forecasts, silent = survey(host, nvml, flags.switches(), state, parsed, entries)
     finally:
         nvml.close()
-    show.refuse_unknown_profiles(forecasts, parsed)
-    show.complain(forecasts, parsed)
+    show.refuse_unknown_profiles(forecasts, source)
+    show.complain(forecasts, source)
     if silent:
         click.echo(f"warning: NVML cannot read {silent} of this node's GPUs", err=True)
     offers = [

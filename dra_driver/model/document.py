@@ -30,11 +30,13 @@ class Document:
     data: Any = None
     lines: dict[str, int] = field(default_factory=dict)
 
+    def where(self, place: str) -> str:
+        """The file, and the line of the place or of the nearest that holds it."""
+        nearest = max((known for known in self.lines if place.lower().startswith(known)), key=len, default="")
+        return f"{self.name}:{self.lines[nearest]}" if nearest in self.lines else self.name
+
     def error(self, invalid: Invalid) -> DocumentError:
-        place = invalid.place.lower()
-        nearest = max((known for known in self.lines if place.startswith(known)), key=len, default=None)
-        line = "" if nearest is None else f":{self.lines[nearest]}"
-        return DocumentError(f"{self.name}{line}: {invalid}")
+        return DocumentError(f"{self.where(invalid.place)}: {invalid}")
 
 
 def read_documents(name: str, content: bytes) -> list[Document]:
@@ -45,13 +47,19 @@ def read_documents(name: str, content: bytes) -> list[Document]:
         documents = _Builder(name).build(_decode(name, content))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        cause = error.problem
-        if mark and "\t" in _decode(name, content).split("\n")[mark.line : mark.line + 1][0]:
-            cause = f"{cause}; indent with spaces, not tabs"
+        # Like YAML, splitlines knows more line breaks than "\n".
+        line = "".join(_decode(name, content).splitlines()[mark.line : mark.line + 1]) if mark else ""
+        cause = f"{error.problem}{_way_out(line)}"
         raise DocumentError(f"{name}:{mark.line + 1 if mark else 1}: not valid YAML: {cause}") from None
     except yaml.YAMLError as error:
         raise DocumentError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
     return [document for document in documents if document.data is not None]
+
+
+def _way_out(line: str) -> str:
+    if line.lstrip().startswith("```"):
+        return "; remove the ``` lines, which are Markdown's"
+    return "; indent with spaces, not tabs" if "\t" in line else ""
 
 
 def _decode(name: str, content: bytes) -> str:

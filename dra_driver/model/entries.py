@@ -149,7 +149,7 @@ def _devices(written: str | list[int | str], place: str) -> tuple[int | str, ...
 
 
 def _device(text: str, place: str) -> int | str:
-    if re.fullmatch(r"0*[0-7]|[1-9][0-9]{0,3}", text):
+    if re.fullmatch(r"0{0,3}[0-7]|[1-9][0-9]{0,3}", text):
         return int(text)
     if _UUID.fullmatch(text):
         return text

@@ -1,6 +1,7 @@
 """Expands a layout's entries to one independent rule per GPU."""
 
 import copy
+from itertools import combinations
 
 from msgspec import Struct, structs
 
@@ -19,6 +20,8 @@ class Verdict(Struct, frozen=True):
     error: str = ""
     warning: str = ""
     unknown_profile: str = ""
+    place: str = ""
+    """Where in the file the error is."""
 
 
 def verdict_for(entries: tuple[Entry, ...], gpu: Gpu, index: int) -> Verdict:
@@ -33,11 +36,40 @@ def verdict_for(entries: tuple[Entry, ...], gpu: Gpu, index: int) -> Verdict:
             rules.setdefault(_fitted(entry, gpu, best), entry)
         except LayoutError as error:
             unknown = error.name if isinstance(error, UnknownProfile) else ""
-            return Verdict(error=f"{error}. Edit {entry.place}.", unknown_profile=unknown)
+            where = place_of_profile(entry, unknown) if unknown else entry.place
+            return Verdict(error=f"{error}. Edit {entry.place}.", unknown_profile=unknown, place=where)
     if len(rules) > 1:
         places = " and ".join(entry.place for entry in rules.values())
-        return Verdict(error=f"{places} match it equally well and disagree. Narrow one of them.")
+        error_text = f"{places} match it equally well and disagree. Narrow one of them."
+        return Verdict(error=error_text, place=list(rules.values())[-1].place)
     return Verdict(next(iter(rules)))
+
+
+def place_of_profile(entry: Entry, instance: str) -> str:
+    for name, _ in entry.rule.counts:
+        if parse_profile(name).instance == instance:
+            return f"{entry.place}.mig-devices.{name}"
+    return f"{entry.place}.mig-profiles"
+
+
+def rivals(entries: tuple[Entry, ...]) -> list[tuple[Entry, Entry]]:
+    """The pairs that disagree and match some GPU equally well, as far as the file alone shows."""
+    return [
+        (one, other)
+        for one, other in combinations(entries, 2)
+        if one.rule != other.rule and _match_alike(one, other)
+    ]
+
+
+def _match_alike(one: Entry, other: Entry) -> bool:
+    same_model = any(
+        a == b and (None in (sub_a, sub_b) or sub_a == sub_b)
+        for a, sub_a in one.filters
+        for b, sub_b in other.filters
+    )
+    if one.devices is None or other.devices is None:
+        return one.devices == other.devices and (same_model or not (one.filters or other.filters))
+    return bool(set(one.devices) & set(other.devices)) and (same_model or not (one.filters and other.filters))
 
 
 def _specificity(entry: Entry, gpu: Gpu, index: int) -> int | None:
