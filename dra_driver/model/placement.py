@@ -85,10 +85,19 @@ def find_profile(profiles: Profiles, name: str) -> Profile:
 def place(profiles: Profiles, counts: Counts, keep: tuple[Placement, ...] = ()) -> tuple[Placement, ...]:
     """Of all ways to place a layout, the one that keeps the most of `keep`."""
     ways = _ways(profiles, _shapes(profiles, counts), ())
-    best = max(ways, key=lambda way: len(set(way) & set(keep)), default=None)
+    best = max(ways, key=lambda way: _kept(way, keep), default=None)
     if best is None:
         raise LayoutError(", ".join(f"{name} ×{count}" for name, count in counts) + " do not fit together")
     return tuple(sorted(best))
+
+
+def grows_into(existing: Placement, wanted: Placement) -> bool:
+    """Whether the GPU instance can stay, and needs at most more compute instances."""
+    return existing.site == wanted.site and Counter(existing.computes) <= Counter(wanted.computes)
+
+
+def _kept(way: tuple[Placement, ...], keep: tuple[Placement, ...]) -> tuple[int, int]:
+    return sum(grows_into(old, new) for old in keep for new in way), len(set(way) & set(keep))
 
 
 def _shapes(profiles: Profiles, counts: Counts) -> list[_Shape]:

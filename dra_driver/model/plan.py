@@ -1,6 +1,5 @@
 """What to do to one GPU so that it matches its regime and its claims."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -8,8 +7,8 @@ from msgspec.structs import replace
 from dra_driver.model.claims import Grant
 from dra_driver.model.devices import Regime
 from dra_driver.model.entries import Rule
-from dra_driver.model.gpu import ComputeInstance, Gpu, Partition, Placement
-from dra_driver.model.placement import fits, place
+from dra_driver.model.gpu import ComputeInstance, Gpu, Partition
+from dra_driver.model.placement import fits, grows_into, place
 from dra_driver.model.steps import Create, Destroy, SetMigMode, Step
 
 
@@ -47,7 +46,7 @@ def plan(
         existing
         for existing in gpu.placements
         if existing.site in owned
-        and not any(_grows_into(existing, placement) for placement in wanted)
+        and not any(grows_into(existing, placement) for placement in wanted)
         and existing.site not in in_use
     ]
     kept = [existing for existing in gpu.placements if existing not in destroy]
@@ -60,15 +59,11 @@ def plan(
         steps.append(SetMigMode(enable))
     if enable or (gpu.mig and enable is None):
         for placement in wanted:
-            others = [existing for existing in kept if not _grows_into(existing, placement)]
+            others = [existing for existing in kept if not grows_into(existing, placement)]
             if placement not in kept and fits(gpu.profiles, [*others, placement]):
                 steps.append(Create(placement))
                 kept = [*others, placement]
     return tuple(steps)
-
-
-def _grows_into(existing: Placement, wanted: Placement) -> bool:
-    return existing.site == wanted.site and Counter(existing.computes) <= Counter(wanted.computes)
 
 
 def _wanted_mode(
