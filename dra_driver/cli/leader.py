@@ -20,6 +20,7 @@ from dra_driver.node.monitors import MonitorRestarter
 from dra_driver.node.node_object import NodeReporter
 from dra_driver.node.publish import Publisher
 from dra_driver.node.reset import Resetter
+from dra_driver.node.sharing_upkeep import SharingUpkeep
 from dra_driver.node.sources.poll import Sources
 from dra_driver.node.tend import Tender
 from dra_driver.node.watch import Examiner
@@ -30,9 +31,17 @@ class Leader:
     def __init__(self, parts: Parts) -> None:
         self.loops = Loops()
         self._parts = p = parts
+        self._crews: dict[str, GpuCrew] = {}
         switches = p.flags.switches()
         self._slices = Slices(p.api, p.pool)
-        self.publisher = Publisher(p.pool, p.board, p.offers, self._slices)
+        self.publisher = Publisher(
+            p.pool,
+            p.board,
+            p.offers,
+            self._slices,
+            allow_alpha_sharing=p.flags.allow_alpha_sharing,
+            consumable_shares=p.flags.consumable_shares,
+        )
         self._xids = XidIntake(p.board, p.ledger, p.host, switches)
         self._examiner = Examiner(p.board, p.ledger, p.host, p.nvml, self._xids, switches)
         self._dcgm = DcgmPause(p.board, p.node)
@@ -116,16 +125,22 @@ class Leader:
         p.releaser.on_leftovers = p.loop(
             self.loops, "collect", collector.step, "looked", "tenancies", "holds"
         ).wake
+        upkeep = SharingUpkeep(p.pool, p.board, p.ledger, p.sharing, p.daemons, self._converge_soon)
+        p.loop(self.loops, "sharing", upkeep.step, "looked", "pods")
         p.loop(self.loops, "dcgm", self._dcgm.step, "node")
         monitors = MonitorRestarter(p.pool, p.board, p.offers, p.pods, p.ledger.folder, self._announcer.add)
         p.loop(self.loops, "monitors", monitors.step, *OFFER_FACTS, "looked", "tenancies", "listed")
+
+    def _converge_soon(self, uuid: str) -> None:
+        if crew := self._crews.get(uuid):
+            crew.refresh()
 
     def _hire(self, slot: Slot) -> GpuCrew:
         p = self._parts
         tender = Tender(
             slot.uuid, p.board, p.ledger, p.nvml, p.converger, p.specs, p.workloads, self._resetter
         )
-        return GpuCrew(
+        self._crews[slot.uuid] = GpuCrew(
             slot,
             p.board,
             self._examiner,
@@ -134,3 +149,4 @@ class Leader:
             p.flags.poll_interval,
             self._inventory.crew_looked,
         )
+        return self._crews[slot.uuid]

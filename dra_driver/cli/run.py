@@ -13,6 +13,7 @@ from dra_driver.cli import logs, options
 from dra_driver.cli.machine import MachineFlags
 from dra_driver.cli.options import FOLDER, flag
 from dra_driver.hardware.host import Host
+from dra_driver.model.sharing import parse_share_mode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,10 @@ class RunFlags(MachineFlags):
     kubelet_registrar_directory_path: Path
     cdi_root: Path
     pod_uid: str | None
+    namespace: str | None
+    image_name: str | None
+    consumable_shares: str
+    allow_alpha_sharing: bool
     http_endpoint: str
     metrics_path: str
     poll_interval: float
@@ -36,6 +41,13 @@ class RunFlags(MachineFlags):
     @property
     def state(self) -> Path:
         return options.state_folder(self.kubelet_plugins_directory_path, self.driver_name)
+
+
+def _share_mode(ctx: click.Context, parameter: click.Parameter, value: str) -> str:
+    try:
+        return parse_share_mode(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command()
@@ -60,6 +72,20 @@ class RunFlags(MachineFlags):
     "--pod-uid",
     "Gives this instance sockets of its own, so that it can run beside another in an upgrade.",
     callback=options.subdomain(63),
+)
+@flag("--namespace", "Where the pods of MPS daemons go.", callback=options.subdomain(63))
+@flag("--image-name", "The image of those pods: the driver's own.", metavar="IMAGE")
+@flag(
+    "--consumable-shares",
+    "Share every GPU as NVIDIA's driver does.",
+    default="disabled",
+    metavar="disabled|memory|unlimited|N",
+    callback=_share_mode,
+)
+@flag(
+    "--allow-alpha-sharing",
+    "Share GPUs on Kubernetes 1.34, whose scheduler a claim for several devices can then crash.",
+    is_flag=True,
 )
 @options.gpus
 @flag(

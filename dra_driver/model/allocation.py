@@ -54,6 +54,7 @@ class Request(Struct, frozen=True, rename="camel"):
     first_available: "tuple[Request, ...]" = ()
     device_class_name: str = ""
     allocation_mode: str = "ExactCount"
+    count: int = 1
     tolerations: tuple[Toleration, ...] = ()
 
 
@@ -80,7 +81,11 @@ class ResourceClaim(Struct, frozen=True):
     def is_recorded_in(self, record: ClaimRecord, driver: str, pool: str) -> bool:
         """A claim keeps its UID when it is deallocated and allocated again, perhaps other devices."""
         results = [(result.request, result.device) for result in self.results(driver, pool)]
-        return results == [(grant.request, grant.device.name) for grant in record.grants]
+        if results != [(grant.request, grant.device.name) for grant in record.grants]:
+            return False
+        # NVIDIA's checkpoint need not have the ids of shares.
+        shares = [grant.share and grant.share.id for grant in record.grants]
+        return record.adopted or shares == [result.share_id for result in self.results(driver, pool)]
 
     def shown(self, driver: str) -> list[dict[str, Any]]:
         """A driver's entries in `status.devices`."""

@@ -1,5 +1,6 @@
 """The record of a prepared claim: what should exist for it, and so what to undo after it."""
 
+import zlib
 from collections.abc import Iterable
 from typing import Literal
 
@@ -7,6 +8,7 @@ from msgspec import Struct
 
 from dra_driver.model.devices import Device
 from dra_driver.model.gpu import Gpu, Placement
+from dra_driver.model.sharing import Mps, Settings, Share
 
 RECORD_VERSION = 1
 
@@ -50,6 +52,19 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     tolerations: tuple[Toleration, ...] = ()
     adopted_cdi_ids: tuple[str, ...] = ()
     """What NVIDIA's driver told the kubelet, if it prepared the claim."""
+    share: Share | None = None
+    mps: Mps | None = None
+    settings: Settings = Settings()
+    """What the claim sets on this whole GPU."""
+    found: Settings = Settings()
+    """What to put back after it."""
+    inherited_mps: str = ""
+    """The id of the MPS daemon that NVIDIA's driver started for it."""
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it has settings or a daemon, which converge brings about and undoes."""
+        return bool(self.settings or self.found or self.mps or self.inherited_mps)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -64,7 +79,10 @@ class Grant(Struct, frozen=True, omit_defaults=True):
 
     @property
     def cdi_name(self) -> str:
-        return self.device.name
+        """A claim may have several shares of one device."""
+        if self.share is None:
+            return self.device.name
+        return f"{self.device.name}-{zlib.crc32(self.share.id.encode()):08x}"
 
 
 class Envelope(Struct, frozen=True):
@@ -93,6 +111,10 @@ class ClaimRecord(Envelope, frozen=True, omit_defaults=True):
 
     def changes(self, gpu: str) -> bool:
         """Whether preparing the claim changes this GPU, which its end must then undo."""
+        return any(grant.device.on_demand or grant.is_tuned for grant in self.holding(gpu))
+
+    def cuts(self, gpu: str) -> bool:
+        """Whether it changes this GPU's MIG layout."""
         return any(grant.device.on_demand for grant in self.holding(gpu))
 
 

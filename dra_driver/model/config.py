@@ -9,6 +9,7 @@ from dra_driver.model.document import DocumentError, read_documents
 from dra_driver.model.entries import Entry, EntryFormat, Rule, parse_entries
 from dra_driver.model.health_config import HealthConfig, check_health
 from dra_driver.model.profiles import parse_profile
+from dra_driver.model.sharing import SharingConfig, check_sharing
 from dra_driver.model.validation import Invalid, child, choice, convert, fold_keys, suggestion
 
 
@@ -18,6 +19,7 @@ class ConfigFormat(Struct, rename="kebab", forbid_unknown_fields=True):
     version: Annotated[str, Meta(description="v1")]
     mig_configs: Annotated[dict[str, Any] | None, Meta(description="Layouts by name")] = None
     health: HealthConfig | None = None
+    sharing: SharingConfig | None = None
 
 
 class Config(Struct, frozen=True):
@@ -25,6 +27,7 @@ class Config(Struct, frozen=True):
     """Of the file; empty when there is none."""
     layouts: dict[str, tuple[Entry, ...]] = {}
     health: HealthConfig = field(default_factory=HealthConfig)
+    sharing: SharingConfig = SharingConfig()
 
 
 def parse_config(name: str, content: bytes) -> Config:
@@ -40,7 +43,8 @@ def parse_config(name: str, content: bytes) -> Config:
             layout: parse_entries(entries, child("mig-configs", layout))
             for layout, entries in (written.mig_configs or {}).items()
         }
-        return Config(name, layouts, check_health(written.health or HealthConfig()))
+        health = check_health(written.health or HealthConfig())
+        return Config(name, layouts, health, check_sharing(written.sharing or SharingConfig()))
     except Invalid as invalid:
         raise documents[0].error(invalid) from None
 

@@ -21,6 +21,9 @@ class Features(Struct, frozen=True):
     counters: Literal["off", "beside-devices", "own-slice"] = "off"
     consumable_capacity: bool = False
     version: tuple[int, int, int] = (0, 0, 0)
+    allow_alpha_sharing: bool = False
+    consumable_shares: str = ""
+    """These two are the admin's flags, which decide with the rest in what form devices are shared."""
 
 
 class Progress(Struct, frozen=True):

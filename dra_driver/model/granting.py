@@ -1,6 +1,6 @@
 """Turns an allocation into a claim's record, and decides whether the node can honour it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,28 +10,42 @@ from dra_driver.model.devices import Device, clash, devices_under
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.facts import GpuFacts
 from dra_driver.model.faults import remedy, taint_of
+from dra_driver.model.gpu import Gpu
 from dra_driver.model.offer import regime_in_force
 from dra_driver.model.parameters import MigLayout, Parameters, by_precedence
 from dra_driver.model.placement import place
 from dra_driver.model.policy import verdict_for
+from dra_driver.model.sharing import Terms
+from dra_driver.model.sharing_grants import can_share, refusal, with_configs, with_share
+from dra_driver.model.sharing_parameters import NvidiaConfig
 from dra_driver.model.slices import Pool
 from dra_driver.model.slots import slot_of
 
 
 class DeviceHeld(DriverError):
-    def __init__(self, device: str, holder: ClaimRecord) -> None:
-        super().__init__(f"{device} is still held by claim {holder.claim}")
-        self.holder = holder
+    """The end of any of the holders may make room."""
+
+    def __init__(self, message: str, holders: Sequence[ClaimRecord]) -> None:
+        super().__init__(message)
+        self.holders = holders
 
 
-def grant(claim: ResourceClaim, pool: Pool, gpus: Mapping[str, GpuFacts]) -> ClaimRecord:
+_DEFAULT_TERMS = Terms()
+
+
+def grant(
+    claim: ResourceClaim, pool: Pool, gpus: Mapping[str, GpuFacts], terms: Terms = _DEFAULT_TERMS
+) -> ClaimRecord:
     results = claim.results(pool.driver, pool.node)
     configs = by_precedence(claim.allocated.config, pool.driver)
-    grants = [_grant(claim, result, gpus) for result in results]
-    return ClaimRecord.of(claim.metadata, _with_layouts(grants, configs, gpus))
+    grants = _with_layouts([_grant(claim, result, pool, gpus, terms) for result in results], configs, gpus)
+    nvidias = [(config, each) for config, each in configs if isinstance(each, NvidiaConfig)]
+    return ClaimRecord.of(claim.metadata, with_configs(grants, nvidias, gpus, pool, claim.metadata.uid))
 
 
-def _grant(claim: ResourceClaim, result: Result, gpus: Mapping[str, GpuFacts]) -> Grant:
+def _grant(
+    claim: ResourceClaim, result: Result, pool: Pool, gpus: Mapping[str, GpuFacts], terms: Terms
+) -> Grant:
     slot = slot_of(result.device, (facts.slot for facts in gpus.values()))
     facts = gpus[slot.uuid] if slot else None
     if facts is None or facts.gpu is None:
@@ -39,9 +53,10 @@ def _grant(claim: ResourceClaim, result: Result, gpus: Mapping[str, GpuFacts]) -
     for device in devices_under(regime_in_force(facts), facts.gpu, facts.slot.name):
         if device.name == result.device:
             tolerations = claim.tolerations(result)
-            return Grant(
+            plain = Grant(
                 facts.slot.uuid, device, result.request, result.pool, result.admin_access, None, tolerations
             )
+            return with_share(plain, result, facts.gpu, pool, terms)
     raise DriverError(f"{result.device} is no longer a device of {facts.slot.title}; recreate the pod")
 
 
@@ -105,20 +120,24 @@ def check_fit_for_use(
                 raise error(f"{each.device.name} is faulty: {fault.detail}. It clears on {way_out}.")
 
 
-def check_free(record: ClaimRecord, gpus: Mapping[str, GpuFacts]) -> None:
+def check_free(record: ClaimRecord, gpus: Mapping[str, GpuFacts], terms: Terms = _DEFAULT_TERMS) -> None:
     """Refuses a device that something else holds. The scheduler cannot always know."""
     for uuid in record.gpus:
         facts, own = gpus[uuid], record.holding(uuid)
         assert facts.gpu
         for i, each in enumerate(own):
             name = each.device.name
-            if any(clash(facts.gpu.profiles, each.device, other.device) for other in own[:i]):
+            if any(_collide(facts.gpu, each, other) for other in own[:i]):
                 raise DriverError(f"{name} overlaps another device of the same claim")
             for holder in facts.claims.live:
-                if any(
-                    clash(facts.gpu.profiles, each.device, other.device) for other in holder.holding(uuid)
-                ):
-                    raise DeviceHeld(name, holder)
+                if any(_collide(facts.gpu, each, other) for other in holder.holding(uuid)):
+                    raise DeviceHeld(f"{name} is still held by claim {holder.claim}", [holder])
+            if each.share:
+                sharers = [
+                    other for other in (*own[:i], *facts.claims.holding(uuid)) if can_share(each, other)
+                ]
+                if why := refusal(each, sharers, facts.gpu, terms.mode):
+                    raise DeviceHeld(why, [r for r in facts.claims.live if name in r.devices])
             for unreadable in facts.claims.unreadable:
                 if unreadable.envelope and name in unreadable.envelope.devices:
                     raise DriverError(
@@ -126,6 +145,10 @@ def check_free(record: ClaimRecord, gpus: Mapping[str, GpuFacts]) -> None:
                     )
             if each.device.on_demand:
                 _check_room(each, facts)
+
+
+def _collide(gpu: Gpu, one: Grant, other: Grant) -> bool:
+    return clash(gpu.profiles, one.device, other.device) and not can_share(one, other)
 
 
 def _check_room(each: Grant, facts: GpuFacts) -> None:

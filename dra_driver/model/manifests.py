@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from dra_driver.model.allocation import DeviceConfig, Request
 from dra_driver.model.document import Document
-from dra_driver.model.parameters import Parameters, parse_parameters
-from dra_driver.model.validation import Invalid, child
+from dra_driver.model.parameters import Parameters, by_precedence, parse_parameters
+from dra_driver.model.sharing_manifests import check_against_requests
+from dra_driver.model.sharing_parameters import NvidiaConfig
+from dra_driver.model.validation import Invalid, child, convert
 
 
 def is_manifest(document: Document) -> bool:
@@ -14,9 +17,26 @@ def is_manifest(document: Document) -> bool:
 def parameters_in(document: Document, driver: str) -> list[Parameters]:
     """Wherever they are: in a claim, a template, a class or a List of those."""
     try:
-        return [parse_parameters(data, place) for data, place in _opaque(document.data, "", driver)]
+        found = [parse_parameters(data, place) for data, place in _opaque(document.data, "", driver)]
+        if any(isinstance(each, NvidiaConfig) for each in found):
+            _check_claims(document.data, "", driver)
+        return found
     except Invalid as invalid:
         raise document.error(invalid) from None
+
+
+def _check_claims(data: object, place: str, driver: str) -> None:
+    if isinstance(data, list):
+        for i, item in enumerate(data):
+            _check_claims(item, f"{place}[{i}]", driver)
+    elif isinstance(data, dict) and place.endswith("spec.devices"):
+        requests = convert(data.get("requests") or [], list[Request], f"{place}.requests")
+        written = convert(data.get("config") or [], list[DeviceConfig], f"{place}.config")
+        configs = by_precedence(written, driver, f"{place}.config")
+        check_against_requests(requests, [(c, each) for c, each in configs if isinstance(each, NvidiaConfig)])
+    elif isinstance(data, dict):
+        for key, value in data.items():
+            _check_claims(value, child(place, key), driver)
 
 
 def _opaque(data: object, place: str, driver: str) -> Iterator[tuple[object, str]]:

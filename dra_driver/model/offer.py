@@ -12,6 +12,7 @@ from dra_driver.model.faults import Fault, Taint, taints_of
 from dra_driver.model.gpu import Gpu
 from dra_driver.model.holds import freezing
 from dra_driver.model.plan import regime_for
+from dra_driver.model.sharing_offer import is_booked_otherwise, is_shared
 from dra_driver.model.slots import Slot
 
 
@@ -28,6 +29,8 @@ class GpuOffer(Struct, frozen=True):
     gpu: Gpu
     devices: tuple[Offered, ...]
     partitionable: bool
+    share_mode: str | None = None
+    """None unless its devices are shared; see `Terms.mode`."""
 
     @property
     def listed(self) -> list[Offered]:
@@ -39,7 +42,11 @@ def wanted_regime(facts: GpuFacts, gpu: Gpu, features: Features) -> Regime:
     rule = facts.verdict.rule or facts.regime.rule
     if rule.mode == "on-demand" and features.counters == "off":
         rule = Rule()
-    return regime_for(rule, gpu, facts.regime)
+    return regime_for(replace(rule, shared=_wants_shared(facts, gpu, features)), gpu, facts.regime)
+
+
+def _wants_shared(facts: GpuFacts, gpu: Gpu, features: Features) -> bool:
+    return is_shared(facts.verdict.rule or facts.regime.rule, gpu, features)
 
 
 def regime_in_force(facts: GpuFacts) -> Regime:
@@ -61,10 +68,26 @@ def offer(facts: GpuFacts, features: Features, evict: Collection[str] = ()) -> G
         for device in devices_under(regime, gpu, facts.slot.name)
     ]
     partitionable = regime.rule.mode == "on-demand" and features.counters != "off"
+    share_mode = features.consumable_shares if regime.rule.shared else None
+    resharing = _wants_shared(facts, gpu, features) != regime.rule.shared
+    devices = [_in_one_form(offered, facts, share_mode, resharing=resharing) for offered in devices]
     devices = _without_clashes(devices, facts, gpu, partitionable=partitionable)
     # The scheduler takes a candidate's counters before it looks at taints, and does not give them back.
     devices.sort(key=lambda offered: partitionable and bool(offered.taints))
-    return GpuOffer(facts.slot, gpu, tuple(devices), partitionable)
+    return GpuOffer(facts.slot, gpu, tuple(devices), partitionable, share_mode)
+
+
+def _in_one_form(offered: Offered, facts: GpuFacts, share_mode: str | None, *, resharing: bool) -> Offered:
+    """The scheduler does not count a whole allocation against shares, nor the reverse."""
+    if offered.withheld or not (
+        resharing
+        or any(
+            grant.device.name == offered.device.name and is_booked_otherwise(grant, share_mode)
+            for grant in facts.claims.holding(facts.slot.uuid)
+        )
+    ):
+        return offered
+    return replace(offered, withheld="the way it is shared changes once its present claims have ended")
 
 
 def _offered(

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dra_driver.model.allocation import DeviceConfig
 from dra_driver.model.entries import Entry, parse_entries
+from dra_driver.model.sharing_parameters import API_VERSION, KINDS, NvidiaConfig, parse_nvidia_config
 from dra_driver.model.validation import Invalid, convert
 
 
@@ -14,7 +15,9 @@ class MigLayout(Struct, frozen=True):
     entries: tuple[Entry, ...]
 
 
-Parameters = MigLayout
+Parameters = MigLayout | NvidiaConfig
+
+_API_VERSIONS = {"MigLayout": "gpu-dra/v1", **dict.fromkeys(KINDS, API_VERSION)}
 
 
 class _Header(Struct, rename="camel"):
@@ -28,9 +31,15 @@ class _MigLayoutFormat(_Header, forbid_unknown_fields=True):
 
 def parse_parameters(data: object, place: str) -> Parameters:
     header = convert(data, _Header, place)
-    if (header.api_version, header.kind) == ("gpu-dra/v1", "MigLayout"):
+    if header.kind not in _API_VERSIONS:
+        raise Invalid(
+            f"{place}.kind", f"{header.kind!r} is not supported: use one of {', '.join(_API_VERSIONS)}"
+        )
+    if header.api_version != (version := _API_VERSIONS[header.kind]):
+        raise Invalid(f"{place}.apiVersion", f"{header.api_version!r} is not supported: use {version}")
+    if header.kind == "MigLayout":
         return _mig_layout(convert(data, _MigLayoutFormat, place), place)
-    raise Invalid(place, f"the kind {header.kind!r} of {header.api_version!r} is not supported")
+    return parse_nvidia_config(data, place)
 
 
 def _mig_layout(written: _MigLayoutFormat, place: str) -> MigLayout:
@@ -41,10 +50,12 @@ def _mig_layout(written: _MigLayoutFormat, place: str) -> MigLayout:
     return MigLayout(entries)
 
 
-def by_precedence(configs: Sequence[DeviceConfig], driver: str) -> list[tuple[DeviceConfig, Parameters]]:
+def by_precedence(
+    configs: Sequence[DeviceConfig], driver: str, place: str = "config"
+) -> list[tuple[DeviceConfig, Parameters]]:
     """This driver's parameters, strongest first: the claim's before the class's, later before earlier."""
     parsed = [
-        (config, parse_parameters(config.opaque.parameters, f"config[{i}].parameters"))
+        (config, parse_parameters(config.opaque.parameters, f"{place}[{i}].opaque.parameters"))
         for i, config in enumerate(configs)
         if config.opaque and config.opaque.driver == driver
     ]

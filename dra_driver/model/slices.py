@@ -11,6 +11,7 @@ from dra_driver.model.facts import Features
 from dra_driver.model.offer import GpuOffer, Offered
 from dra_driver.model.placement import demand, supply
 from dra_driver.model.quantity import format_quantity
+from dra_driver.model.sharing_offer import is_alpha, shared_capacities
 
 Json = dict[str, Any]
 
@@ -43,6 +44,12 @@ def render(offers: Sequence[GpuOffer], features: Features, pool: Pool) -> dict[s
         rank = f"{offer.slot.index:03d}"
         group = groups.get(offer.gpu.pci_bus_id)
         devices = [_device(offer, offered, group, pool) for offered in offer.listed]
+        if offer.share_mode is not None and is_alpha(features) and offer.devices:
+            open_slice = None
+            for i, offered in enumerate(offer.devices):
+                alone = [device for device in devices if device["name"] == offered.device.name]
+                slices[pool.slice_name(f"{rank}-{i:02d}")] = {"devices": alone}
+            continue
         if not offer.partitionable:
             if open_slice is None or len(offer.devices) > room:
                 open_slice, room = [], MAX_DEVICES
@@ -88,7 +95,11 @@ def _amounts(amounts: dict[str, int]) -> Json:
 def _device(offer: GpuOffer, offered: Offered, nvlink_group: str | None, pool: Pool) -> Json:
     device, gpu = offered.device, offer.gpu
     rendered: Json = {"name": device.name, "attributes": attributes(offer.slot, gpu, device, nvlink_group)}
-    if amounts := capacities(gpu, device):
+    amounts = capacities(gpu, device)
+    if offer.share_mode is not None:
+        rendered["allowMultipleAllocations"] = True
+        rendered["capacity"] = shared_capacities(amounts, offer.share_mode)
+    elif amounts:
         rendered["capacity"] = _amounts(amounts)
     if offer.partitionable:
         taken = demand(gpu.profiles, device.placement) if device.placement else supply(gpu.profiles)

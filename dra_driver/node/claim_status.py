@@ -7,6 +7,7 @@ from dra_driver.cluster.claims import Claims
 from dra_driver.model.claims import ClaimRecord, Grant
 from dra_driver.model.devices import profile_spelling
 from dra_driver.model.gpu import Gpu
+from dra_driver.model.sharing_edits import shown
 from dra_driver.model.slices import Json, Pool
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices
@@ -57,7 +58,8 @@ class ClaimStatus:
             if facts is None or facts.gpu is None or not (grant.admin or grant.is_met(facts.gpu)):
                 return []
             key = {"driver": self._pool.driver, "pool": grant.pool, "device": grant.device.name}
-            devices[grant.cdi_name] = key | {"data": _data(grant, facts.gpu)}
+            key |= {"shareID": grant.share.id} if grant.share else {}
+            devices[grant.cdi_name] = key | {"data": _data(grant, facts.gpu) | shown(grant)}
         return list(devices.values())
 
 

@@ -16,9 +16,11 @@ from dra_driver.model.gpu import Gpu, Placement
 from dra_driver.model.holds import freezing
 from dra_driver.model.placement import fits
 from dra_driver.model.plan import plan
+from dra_driver.model.sharing_plan import freezing_settings
 from dra_driver.model.steps import Create, Destroy, Step, describe
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import Ledger
+from dra_driver.node.sharing import Sharing
 
 log = structlog.get_logger()
 
@@ -45,6 +47,11 @@ def steps_for(facts: GpuFacts, gpu: Gpu, *, idle: bool = False) -> tuple[Step, .
     return plan(gpu, facts.regime, holding, leaving, idle=idle)
 
 
+def is_tuned(facts: GpuFacts) -> bool:
+    uuid = facts.slot.uuid
+    return any(grant.is_tuned for grant in (*facts.claims.holding(uuid), *facts.claims.leaving(uuid)))
+
+
 def across(uuids: Iterable[str], action: Callable[[str], T]) -> dict[str, T | DriverError]:
     """Acts on each GPU at once, and lets all finish whatever happens to one."""
 
@@ -64,10 +71,11 @@ def across(uuids: Iterable[str], action: Callable[[str], T]) -> dict[str, T | Dr
 class Converger:
     """Every method needs the GPU's lock to be held."""
 
-    def __init__(self, board: Board, ledger: Ledger, nvml: Nvml) -> None:
+    def __init__(self, board: Board, ledger: Ledger, nvml: Nvml, sharing: Sharing) -> None:
         self._board = board
         self._ledger = ledger
         self._nvml = nvml
+        self._sharing = sharing
 
     def read(self, uuid: str) -> Gpu:
         gpu = self._nvml.read(uuid, settled=True).gpu
@@ -75,22 +83,37 @@ class Converger:
         return gpu
 
     def converge(
-        self, uuid: str, deadline: float, *, idle: bool = False, just_read: Gpu | None = None
+        self, uuid: str, deadline: float, *, idle: bool = False, just_read: Gpu | None = None, claim: str = ""
     ) -> Gpu:
+        """For one `claim`, by its UID, no other's MPS daemon is waited for."""
         facts = self._ledger.view(uuid)
         gpu = just_read
+        tuned = [
+            record
+            for record in facts.claims.live
+            if claim in ("", record.claim.uid) and any(grant.is_tuned for grant in record.holding(uuid))
+        ]
+        frozen = freezing_settings(facts.all_holds)
         try:
+            if not frozen:
+                self._sharing.stop_daemons(facts, deadline)
             gpu = gpu or self.read(uuid)
+            if frozen and (tuned or any(grant.is_tuned for grant in facts.claims.leaving(uuid))):
+                raise Frozen(f"nothing on it is changed while {frozen.detail}")
+            self._sharing.restore_settings(facts, gpu, deadline)
             if steps := steps_for(facts, gpu, idle=idle):
                 if hold := freezing(facts.all_holds):
                     raise Frozen(f"nothing on it is changed while {hold.detail}")
                 try:
                     self._carry_out(facts, gpu, steps, deadline, idle=idle)
-                except DriverError:
+                except DriverError as error:
                     with suppress(DriverError):
                         gpu = self.read(uuid)
+                    if isinstance(error, StillStanding):
+                        self._sharing.bring_up(tuned, gpu, deadline)
                     raise
                 gpu = self.read(uuid)
+            self._sharing.bring_up(tuned, gpu, deadline)
             self._forget_removed_layout(facts, gpu)
             return gpu
         finally:

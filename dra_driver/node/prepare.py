@@ -22,6 +22,7 @@ from dra_driver.node.converge import Converger, StillStanding, across
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.loops import backoff
 from dra_driver.node.release import Releaser
+from dra_driver.node.sharing import Sharing
 from dra_driver.node.specs import DeviceAbsent, Specs
 
 _ROLLBACK_SECONDS = 6
@@ -48,6 +49,7 @@ class Preparer:
         specs: Specs,
         releaser: Releaser,
         claims: Claims,
+        sharing: Sharing,
     ) -> None:
         self._pool = pool
         self._board = board
@@ -56,6 +58,7 @@ class Preparer:
         self._specs = specs
         self._releaser = releaser
         self._claims = claims
+        self._sharing = sharing
 
     def prepare(self, ref: ClaimRef, deadline: float) -> list[PreparedDevice]:
         """A failure costs the pod up to 90 s, so what may pass by itself is retried until the deadline."""
@@ -138,16 +141,20 @@ class Preparer:
             if stored := self._ledger.claims.find(uid):
                 self._ledger.claims.restage(stored, "prepared")
         elif attempts.claim:
-            record = grant(attempts.claim, self._pool, gpus)
+            terms = self._sharing.terms
+            record = grant(attempts.claim, self._pool, gpus, terms)
             check_fit_for_use(record, gpus, self._pool.driver, evict)
-            check_free(record, gpus)
+            check_free(record, gpus, terms)
+            record = self._sharing.admit(record, gpus, attempts.deadline)
             attempts.wrote_record = True
             self._ledger.claims.write(record)
         else:
             raise TransientError("the API server cannot be reached")
         ids = self._specs.write(record, self._converge(record, gpus, just_read, attempts))
         return [
-            PreparedDevice(each.request, each.pool, each.device.name, cdi_ids)
+            PreparedDevice(
+                each.request, each.pool, each.device.name, cdi_ids, each.share.id if each.share else None
+            )
             for each, cdi_ids in zip(record.grants, ids, strict=True)
         ]
 
@@ -178,11 +185,14 @@ class Preparer:
             uuid
             for uuid, gpu in readings.items()
             if record.changes(uuid)
+            or _has_leftover_settings(record, gpus[uuid])
             or not all(gpu and exists(each.device, gpu) for each in record.holding(uuid))
         ]
         outcomes = across(
             changing,
-            lambda uuid: self._converger.converge(uuid, attempts.deadline, just_read=just_read.get(uuid)),
+            lambda uuid: self._converger.converge(
+                uuid, attempts.deadline, just_read=just_read.get(uuid), claim=record.claim.uid
+            ),
         )
         for uuid, facts in gpus.items():
             outcome = outcomes.get(uuid)
@@ -200,14 +210,15 @@ class Preparer:
         return readings
 
     def _make_way(self, held: DeviceHeld, attempts: _Attempts) -> None:
-        """Returns if the holder has gone or is about to."""
-        holder = held.holder.claim
-        if self._releaser.collect(holder.uid, attempts.deadline):
-            return
-        claim = self._claims.get(holder) if holder.name else None
-        stored = self._ledger.claims.find(holder.uid)
-        if claim and claim.status.allocation and stored and stored.stage == "prepared":
-            raise held
+        """Returns if a holder has gone or is about to."""
+        for holder in (record.claim for record in held.holders):
+            if self._releaser.collect(holder.uid, attempts.deadline):
+                return
+            claim = self._claims.get(holder) if holder.name else None
+            stored = self._ledger.claims.find(holder.uid)
+            if not (claim and claim.status.allocation and stored and stored.stage == "prepared"):
+                return
+        raise held
 
     def _roll_back(self, attempts: _Attempts) -> None:
         if not attempts.wrote_record:
@@ -223,6 +234,12 @@ class Preparer:
         except DriverError:
             pass  # The kubelet unprepares a claim whose prepare failed.
         self._releaser.on_leftovers()
+
+
+def _has_leftover_settings(record: ClaimRecord, facts: GpuFacts) -> bool:
+    """An ended claim's exclusive compute mode would lock this one's processes out."""
+    uuid = facts.slot.uuid
+    return any(grant.is_tuned for grant in facts.claims.leaving(uuid)) and bool(record.holding(uuid))
 
 
 def _about(facts: GpuFacts, error: DriverError) -> DriverError:

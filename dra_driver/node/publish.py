@@ -3,12 +3,14 @@
 import time
 
 import structlog
+from msgspec.structs import replace
 
 from dra_driver.cluster.api import ApiError
 from dra_driver.cluster.slices import Slices
 from dra_driver.model.errors import TransientError
 from dra_driver.model.facts import Features
 from dra_driver.model.offer import GpuOffer
+from dra_driver.model.sharing_offer import asks_to_share, why_unshared
 from dra_driver.model.slice_diff import diff, same_content
 from dra_driver.model.slices import Json, Pool, render
 from dra_driver.node.board import Board
@@ -23,12 +25,23 @@ _SPACING = 0.5
 
 
 class Publisher:
-    def __init__(self, pool: Pool, board: Board, offers: Offers, slices: Slices) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        board: Board,
+        offers: Offers,
+        slices: Slices,
+        *,
+        allow_alpha_sharing: bool = False,
+        consumable_shares: str = "",
+    ) -> None:
         self.published = False
         self._pool = pool
         self._board = board
         self._offers = offers
         self._slices = slices
+        self._allow_alpha_sharing = allow_alpha_sharing
+        self._consumable_shares = consumable_shares
         self._notices = Notices()
         self._must_probe = True
         self._settled: object = None
@@ -68,7 +81,11 @@ class Publisher:
         return 0 if self._must_probe else None
 
     def _probe(self) -> None:
-        features = self._slices.probe()
+        features = replace(
+            self._slices.probe(),
+            allow_alpha_sharing=self._allow_alpha_sharing,
+            consumable_shares=self._consumable_shares,
+        )
         self._must_probe = False
         if features != self._board.node.features:
             log.info("probed the cluster", taints=features.taints, counters=features.counters)
@@ -111,6 +128,13 @@ class Publisher:
         self._notices.say(
             "on-demand", on_demand_warning(features) if any(r.mode == "on-demand" for r in rules) else ""
         )
+        reasons = {
+            why_unshared(features, facts.gpu)
+            for facts in self._board.gpus.values()
+            if facts.verdict.rule and asks_to_share(facts.verdict.rule, features)
+        }
+        why = max(reasons, default="")
+        self._notices.say("shared", why and f"GPUs that are to be shared are offered unshared: {why}")
 
 
 def on_demand_warning(features: Features) -> str:

@@ -12,6 +12,7 @@ from dra_driver.hardware import containers
 from dra_driver.model.claims import ClaimRecord, ClaimRef, Unreadable
 from dra_driver.model.errors import DriverError
 from dra_driver.model.holds import freezing
+from dra_driver.model.sharing_plan import freezing_settings
 from dra_driver.model.slices import Pool
 from dra_driver.node.board import Board
 from dra_driver.node.converge import Converger, StillStanding, across
@@ -68,7 +69,9 @@ class Releaser:
         failed: dict[str, object] = {}
         if changed:
             was_released, stored = stored.stage == "released", self._ledger.claims.restage(stored, "released")
-            outcomes = across(changed, lambda uuid: self._converger.converge(uuid, deadline))
+            outcomes = across(
+                changed, lambda uuid: self._converger.converge(uuid, deadline, claim=record.claim.uid)
+            )
             failed = {uuid: each for uuid, each in outcomes.items() if _is_not_undone(record, uuid, each)}
             for uuid, error in failed.items() if not was_released else ():
                 name = self._board.gpus[uuid].slot.name
@@ -120,7 +123,11 @@ class Releaser:
 
     def _is_frozen(self, record: ClaimRecord) -> bool:
         known = (uuid for uuid in record.gpus if uuid in self._board.gpus)
-        return any(freezing(self._ledger.view(uuid).all_holds) and record.changes(uuid) for uuid in known)
+        return any(
+            (freezing if record.cuts(uuid) else freezing_settings)(self._ledger.view(uuid).all_holds)
+            for uuid in known
+            if record.changes(uuid)
+        )
 
     def _may_be_in_use(self, record: ClaimRecord, ref: ClaimRef) -> bool:
         """Some kubelets unprepare a shared claim when its first pod ends."""

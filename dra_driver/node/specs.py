@@ -14,6 +14,7 @@ from dra_driver.model.claims import ClaimRecord, Grant
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.gpu import Gpu
 from dra_driver.node.ledger import Ledger
+from dra_driver.node.sharing import Sharing, Unenforced
 from dra_driver.store.cdi import CdiFiles
 
 _LOCK_TIMEOUT = 60
@@ -25,13 +26,14 @@ class DeviceAbsent(TransientError):
 
 class Specs:
     def __init__(
-        self, driver: str, roots: Roots, runtime_root: Path, files: CdiFiles, ledger: Ledger
+        self, driver: str, roots: Roots, runtime_root: Path, files: CdiFiles, ledger: Ledger, sharing: Sharing
     ) -> None:
         self.files = files
         self._driver = driver
         self._roots = roots
         self._runtime_root = runtime_root
         self._ledger = ledger
+        self._sharing = sharing
         self._nodes = DeviceNodes(roots)
         self._driver_files: dict[tuple[str, str], cdi.Edits] = {}
 
@@ -49,7 +51,11 @@ class Specs:
         common += socket_edits(self._roots) + containers.marker(uid)
         # A device that the claim has twice, once with adminAccess, is described by the grant that holds it.
         grants = sorted(record.grants, key=lambda grant: not grant.admin)
-        devices = {grant.cdi_name: self._edits(grant, present[grant.gpu]) for grant in grants}
+        devices = {
+            grant.cdi_name: self._edits(grant, present[grant.gpu])
+            + self._sharing.edits(record, grant, present)
+            for grant in grants
+        }
         self.files.remove_inherited(uid)
         self.files.write(uid, cdi.render(self._driver, uid, common, devices))
         return [(cdi.device_id(self._driver, uid, grant.cdi_name),) for grant in record.grants]
@@ -59,12 +65,13 @@ class Specs:
         with self._ledger.locks.hold("cdi", time.monotonic() + _LOCK_TIMEOUT):
             try:
                 self.write(record, {uuid: self._ledger.recorded_reading(uuid) for uuid in record.gpus})
-            except DeviceAbsent:
+            except (DeviceAbsent, Unenforced):
                 self.files.remove(record.claim.uid)
 
     def remove(self, claim_uid: str) -> None:
         self.files.remove(claim_uid)
         self.files.remove_inherited(claim_uid)
+        self._sharing.remove_files(claim_uid)
 
     def forget_driver_files(self) -> None:
         self._driver_files = {}

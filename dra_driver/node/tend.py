@@ -9,10 +9,11 @@ from dra_driver.hardware.nvml.client import Nvml
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.facts import GpuFacts, Progress
 from dra_driver.model.holds import freezing
+from dra_driver.model.sharing_transition import transition_with_sharing
 from dra_driver.model.slots import slot_of
-from dra_driver.model.transition import Transition, in_the_way, transition
+from dra_driver.model.transition import Transition, in_the_way
 from dra_driver.node.board import Board
-from dra_driver.node.converge import Converger, Frozen, steps_for
+from dra_driver.node.converge import Converger, Frozen, is_tuned, steps_for
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.loops import backoff
 from dra_driver.node.reset import Resetter
@@ -85,7 +86,8 @@ class Tender:
             try:
                 self._converger.converge(self._uuid, deadline)
             except Frozen:
-                pass
+                # No reading shows that a setting or a daemon is still due.
+                self.stale |= is_tuned(self._facts)
             finally:
                 for record in self._facts.claims.live:
                     self._specs.refresh(record)
@@ -94,7 +96,7 @@ class Tender:
         facts, features = self._facts, self._board.node.features
         if facts.gpu is None or features is None:
             return None
-        change = transition(facts, facts.gpu, features)
+        change = transition_with_sharing(facts, facts.gpu, features)
         if change is None:
             self._goal = None
             self._report(
@@ -157,7 +159,11 @@ class Tender:
             )
             facts = replace(facts, gpu=self._converger.read(self._uuid), allocated=allocated)
         self._board.post_gpu(self._uuid, gpu=facts.gpu, claims=facts.claims)
-        if facts.gpu is None or features is None or transition(facts, facts.gpu, features) != change:
+        if (
+            facts.gpu is None
+            or features is None
+            or transition_with_sharing(facts, facts.gpu, features) != change
+        ):
             return ""
         if change.steps and (hold := freezing(self._facts.all_holds)):
             return hold.detail

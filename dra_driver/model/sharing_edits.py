@@ -1,0 +1,82 @@
+"""What a container gets so that its limits hold, and how those limits are shown."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dra_driver.model.cdi import READ_WRITE, Edits, Mount
+from dra_driver.model.claims import ClaimRecord, Grant
+from dra_driver.model.gpu import MIB, Gpu
+from dra_driver.model.quantity import format_quantity
+from dra_driver.model.sharing import ALL_CORES, INTERVALS
+
+HAMI_LIBRARY = "/usr/local/vgpu/libvgpu.so"
+_HAMI_CACHE = "/usr/local/vgpu/cache"
+_MPS_PIPES = "/tmp/nvidia-mps"
+
+
+def under_hami(grant: Grant) -> bool:
+    return grant.share is not None and grant.share.enforcer == "hami-core"
+
+
+def mps_edits(record: ClaimRecord, grant: Grant, folder: str) -> Edits:
+    env = [f"CUDA_MPS_PIPE_DIRECTORY={_MPS_PIPES}"]
+    if grant.share and grant.share.enforcer == "mps":
+        mebibytes, cores = _limits(record, grant)
+        env.append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={cores}")
+        env += [f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={mebibytes}M"] if mebibytes else []
+    mounts = (
+        Mount(f"{folder}/pipe", _MPS_PIPES, READ_WRITE),
+        Mount(f"{folder}/shm", "/dev/shm", ("nosuid", "nodev", "rbind", "rprivate")),
+    )
+    return Edits(tuple(env), mounts=mounts)
+
+
+def hami_edits(record: ClaimRecord, grant: Grant, gpus: Mapping[str, Gpu], folder: str, locks: str) -> Edits:
+    """For every grant of a claim that has one under HAMi-core, which counts all of a container's GPUs."""
+    ordinal = sorted(record.gpus, key=lambda uuid: gpus[uuid].pci_bus_id).index(grant.gpu)
+    mebibytes, cores = _limits(record, grant) if under_hami(grant) else (0, ALL_CORES)
+    memory = f"{mebibytes or (gpus[grant.gpu].memory_bytes or 0) // MIB}m"
+    env = [f"CUDA_DEVICE_MEMORY_LIMIT_{ordinal}={memory}", f"CUDA_DEVICE_SM_LIMIT_{ordinal}={cores}"]
+    if grant.share is None or not under_hami(grant):
+        return Edits(tuple(env))
+    # A container that has only some of the requests counts otherwise, and then falls back on these.
+    env += [f"CUDA_DEVICE_MEMORY_LIMIT={memory}", f"CUDA_DEVICE_SM_LIMIT={cores}"]
+    # All who use one cache file have one budget.
+    budget = [each.request for each in record.grants].index(grant.request)
+    env.append(f"CUDA_DEVICE_MEMORY_SHARED_CACHE={_HAMI_CACHE}/{budget}.cache")
+    env += ["CUDA_DEVICE_ORDER=PCI_BUS_ID"] if len(record.gpus) > 1 else []
+    mounts = (
+        Mount(grant.share.library, HAMI_LIBRARY),
+        Mount(f"{folder}/ld.so.preload", "/etc/ld.so.preload"),
+        Mount(f"{folder}/cache", _HAMI_CACHE, READ_WRITE),
+        Mount(locks, "/tmp/vgpulock", READ_WRITE),
+    )
+    return Edits(tuple(env), mounts=mounts)
+
+
+def shown(grant: Grant) -> dict[str, Any]:
+    """For the claim's `status.devices`."""
+    data: dict[str, Any] = {}
+    share, mps = None if grant.admin else grant.share, grant.mps
+    if share:
+        amounts = {"memory": share.memory, "cores": share.cores, "shares": share.shares}
+        data["limits"] = {name: format_quantity(amount) for name, amount in amounts.items() if amount}
+        data["enforcer"] = share.enforcer
+    if grant.settings.time_slice is not None:
+        data["timeSlice"] = INTERVALS[grant.settings.time_slice]
+    if mps:
+        memory = mps.memory_mib and format_quantity(mps.memory_mib * MIB)
+        values = {"pod": mps.daemon, "activeThreadPercentage": mps.threads, "pinnedMemoryLimit": memory}
+        data["mps"] = {name: value for name, value in values.items() if value}
+    return data
+
+
+def _limits(record: ClaimRecord, grant: Grant) -> tuple[int, int]:
+    """In MiB and percent. A request for several devices may be given one of them twice."""
+    shares = [
+        each.share
+        for each in record.grants
+        if each.share and (each.request, each.device) == (grant.request, grant.device)
+    ]
+    mebibytes = -(-sum(share.memory for share in shares) // MIB)
+    return mebibytes, sum(share.cores for share in shares) or ALL_CORES
