@@ -51,7 +51,10 @@ def all_memory(total: int, mode: str) -> int | None:
 
 def shared_capacities(amounts: dict[str, int], mode: str) -> dict[str, Any]:
     """A claim consumes every capacity, all of it unless there is a default, so each gets one."""
-    capacities = {name: _capacity(amount, 0, 0) for name, amount in amounts.items()}
+    # With its memory slices, the largest partition would pass the limit of 32 attributes and capacities.
+    capacities = {
+        name: _capacity(n, 0, 0) for name, n in amounts.items() if not name.startswith("memorySlice")
+    }
     everything, step = all_memory(amounts["memory"], mode), _step(mode)
     capacities["memory"] = _capacity(amounts["memory"], everything or 0, step if everything else 0, step)
     if not mode:
