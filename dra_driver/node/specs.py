@@ -33,7 +33,7 @@ class Specs:
         self._roots = roots
         self._runtime_root = runtime_root
         self._ledger = ledger
-        self._sharing = sharing
+        self.sharing = sharing
         self._nodes = DeviceNodes(roots)
         self._driver_files: dict[tuple[str, str], cdi.Edits] = {}
 
@@ -53,7 +53,7 @@ class Specs:
         grants = sorted(record.grants, key=lambda grant: not grant.admin)
         devices = {
             grant.cdi_name: self._edits(grant, present[grant.gpu])
-            + self._sharing.edits(record, grant, present)
+            + self.sharing.edits(record, grant, present)
             for grant in grants
         }
         self.files.remove_inherited(uid)
@@ -71,7 +71,7 @@ class Specs:
     def remove(self, claim_uid: str) -> None:
         self.files.remove(claim_uid)
         self.files.remove_inherited(claim_uid)
-        self._sharing.remove_files(claim_uid)
+        self.sharing.remove_files(claim_uid)
 
     def forget_driver_files(self) -> None:
         self._driver_files = {}
