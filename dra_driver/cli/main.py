@@ -13,12 +13,14 @@ _COMMANDS = {
     "check": "check",
     "schema": "check",
     "status": "status",
+    "doctor": "doctor",
     "cordon": "admin",
     "uncordon": "admin",
     "reset": "admin",
     "clear": "admin",
     "detach": "admin",
     "handback": "admin",
+    "uninstall": "uninstall",
     "sim": "sim",
 }
 
