@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test lint format demo protos
+.PHONY: test lint format demo protos manifests
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
@@ -25,8 +25,15 @@ demo: $(READY)
 protos: $(READY)
 	hack/protos
 
+manifests: $(READY)
+	$(BIN)/python -m tests.support.chart
+
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpu-dra needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@
+
+.PHONY: bench
+bench: $(READY)
+	@$(BIN)/python -m benchmarks.bench $(ARGS)

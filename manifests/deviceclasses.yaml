@@ -1,10 +1,10 @@
-# The classes of NVIDIA's DRA driver, so that claims written for it work unchanged.
+# Written by `make manifests` from the chart. Edit that instead.
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: gpu.nvidia.com
 spec:
-  # Serves `nvidia.com/gpu: 1` too. A cluster without DRAExtendedResource drops this field.
+  # A cluster without DRAExtendedResource drops this field.
   extendedResourceName: nvidia.com/gpu
   selectors:
   - cel:
