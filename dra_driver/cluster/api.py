@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -109,7 +109,9 @@ class Api:
         cause = said.get("message", response.reason)
         message = f"the API server refused {method} {where} ({response.status}): {cause}"
         if response.status == 401:
-            self._client = self._connect()
+            # The file may be half written. The next refusal loads it again.
+            with suppress(DriverError):
+                self._client = self._connect()
         if response.status not in (401, 408, 429) and response.status < 500:
             return ApiError(message, response.status, about=(said.get("details") or {}).get("name", ""))
         error = ApiUnavailable(message, response.status)

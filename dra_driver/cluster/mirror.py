@@ -76,7 +76,7 @@ class Mirror(Generic[T]):
 
     def note(self, written: Mapping[str, object], *, deleted: bool = False) -> None:
         """Takes in the result of a write, which the watch would only bring later."""
-        self._take(msgspec.json.encode(written), deleted=deleted)
+        self._take(msgspec.json.encode(written), deleted=deleted, is_news=deleted)
 
     def _list(self) -> None:
         listing = self._api.get(self._where, _List, self._query)
@@ -107,16 +107,19 @@ class Mirror(Generic[T]):
                 return
             if event.type == "ERROR":
                 raise ApiUnavailable(f"the watch of {self._where} failed ({head.code})", head.code)
-            self._version = head.metadata.resource_version
             if event.type != "BOOKMARK":
-                self._take(event.object, deleted=event.type == "DELETED")
+                self._take(event.object, deleted=event.type == "DELETED", is_news=True)
                 self.on_change()
+            self._version = head.metadata.resource_version
 
-    def _take(self, raw: Raw | bytes, *, deleted: bool) -> None:
+    def _take(self, raw: Raw | bytes, *, deleted: bool, is_news: bool) -> None:
         metadata = msgspec.json.decode(raw, type=_Head).metadata
         key, version = (metadata.namespace, metadata.name), metadata.resource_version
         with self._lock:
             if self._items is None or (key in self._items and _is_older(version, self._items[key][0])):
+                return
+            # The watch has brought this write already, and perhaps the object's deletion after it.
+            if not is_news and (version == self._version or _is_older(version, self._version)):
                 return
             if deleted:
                 self._items.pop(key, None)
