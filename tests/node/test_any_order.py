@@ -1,5 +1,6 @@
 """Prepares, unprepares, config edits, kills and reboots in any order: nothing leaks, nothing in use goes."""
 
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -41,6 +42,10 @@ def gpu_of(device):
     return int(device.split("-")[1])
 
 
+def start_of(device):
+    return int(re.search(r"gb(?:-me)?-\d+-(\d+)", device)[1])
+
+
 class Node(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -48,17 +53,21 @@ class Node(RuleBasedStateMachine):
         self.rules = [ON_DEMAND, ON_DEMAND]
         self.rig = Rig(Path(self.scratch.name), GPUS, ON_DEMAND)
         self.rig.after_change = self.nothing_in_use_is_gone
+        self.reboots_left = 1
+        """A reboot starts a new NVML worker, which takes longer than all other steps together."""
         self.claims = []
         self.needs = {}
         """By claim UID and device: the profiles that it stands for, and its start if it has one."""
         self.running = {}
         """By claim UID and GPU: the MIG mode and the partitions that its container was started with."""
 
-    @initialize(first=rules, second=rules)
-    def start(self, first, second):
+    @initialize(first=rules, second=rules, tenants=st.lists(picks, min_size=2, max_size=3))
+    def start(self, first, second, tenants):
         self.edit_config(0, first, None)
         self.edit_config(1, second, None)
         self.rig.settle()
+        for pick in tenants:
+            self.schedule([pick], False, True, None)
 
     @rule(gpu=st.integers(0, 1), new=rules, kill=kills)
     def edit_config(self, gpu, new, kill):
@@ -98,7 +107,7 @@ class Node(RuleBasedStateMachine):
         claim = self.rig.allocate(*chosen, layouts=[{"mig-devices": LAYOUT}] if cut else None)
         self.claims.append(claim)
         self.needs[claim.ref.uid] = {
-            name: ([each["profile"]["string"]], int(name.split("-")[5]))
+            name: ([each["profile"]["string"]], start_of(name))
             if "profile" in each
             else (list(LAYOUT) if cut else [], None)
             for name, each in attributes.items()
@@ -127,8 +136,10 @@ class Node(RuleBasedStateMachine):
             self.rig.unprepare(claim)
         self.rig.delete(claim)
 
+    @precondition(lambda self: self.reboots_left)
     @rule(kill=kills)
     def reboot(self, kill):
+        self.reboots_left -= 1
         were_running, self.running = self.running, {}
         self.rig.reboot()
         self.run_loops(kill)
@@ -181,5 +192,5 @@ class Node(RuleBasedStateMachine):
 
 def test_no_partition_leaks_and_none_in_use_is_destroyed():
     # Each example starts NVML workers, so there are few, and a failing one is not shrunk.
-    few = settings(max_examples=settings().max_examples // 5, stateful_step_count=25, phases=[Phase.generate])
+    few = settings(max_examples=settings().max_examples // 4, stateful_step_count=30, phases=[Phase.generate])
     run_state_machine_as_test(Node, settings=few)
