@@ -13,6 +13,8 @@ from dra_driver.model.gpu import Span, Vitals
 STRIKES_FORGOTTEN_AFTER = 24 * 3600
 LONGEST_HOLD_OUT = 3600
 UNREACHABLE: tuple[Kind, ...] = ("gpu-lost", "missing", "unavailable", "unresponsive")
+# The fabric is unfinished at every boot, and an outside source must not outlast its opinion.
+_NO_STRIKE: tuple[Kind, ...] = ("hold-out", "outside", "fabric")
 
 
 class Health(Struct, frozen=True, omit_defaults=True):
@@ -147,7 +149,10 @@ def expire(health: Health, now: float) -> Health:
 def hold_out(before: Health, after: Health, now: float, base_seconds: float) -> Health:
     """Keeps out a GPU that recovers again within a day: `base_seconds`, and four times longer each time."""
     ended = _hardware_faults(before)
-    if not ended or _hardware_faults(after):
+    # What a reboot has healed is gone from the faults before the first reading confirms it.
+    rebooted = any(each.partition("/")[0] not in _NO_STRIKE for each in before.faults_at_reboot)
+    is_confirmed = rebooted and not set(before.faults_at_reboot) <= set(after.faults_at_reboot)
+    if not (ended or is_confirmed) or _hardware_faults(after):
         return after
     strikes = before.strikes + 1 if now - before.recovered < STRIKES_FORGOTTEN_AFTER else 1
     after = replace(after, strikes=strikes, recovered=now)
@@ -155,12 +160,11 @@ def hold_out(before: Health, after: Health, now: float, base_seconds: float) -> 
         return after
     seconds = min(base_seconds * 4 ** min(strikes - 2, 16), LONGEST_HOLD_OUT)
     detail = f"it has failed {strikes} times in a row, so it is held out for {seconds:g} s"
-    spans = {fault.span for fault in ended}
+    spans = {fault.span for fault in ended} or {None}
     for span in [None] if None in spans else sorted(span for span in spans if span):
         after = with_fault(after, Fault("hold-out", detail, now, span=span, expires=now + seconds))
     return after
 
 
 def _hardware_faults(health: Health) -> list[Fault]:
-    """The fabric is unfinished at every boot, and an outside source must not outlast its opinion."""
-    return [fault for fault in health.faults if fault.kind not in ("hold-out", "outside", "fabric")]
+    return [fault for fault in health.faults if fault.kind not in _NO_STRIKE]

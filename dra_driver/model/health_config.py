@@ -21,44 +21,48 @@ class _Section(Struct, frozen=True, rename="kebab", forbid_unknown_fields=True):
 class Threshold(_Section, frozen=True):
     """A metric that makes a fault of the GPU it names while it is above, below or at a value."""
 
-    metric: str
-    above: float | None = None
-    below: float | None = None
-    equals: float | None = None
-    labels: dict[str, str] = {}
-    except_labels: dict[str, str] = {}
+    metric: Annotated[str, Meta(description="The metric's name")]
+    above: Annotated[float | None, Meta(description="A greater value is a fault")] = None
+    below: Annotated[float | None, Meta(description="A smaller value is a fault")] = None
+    equals: Annotated[float | None, Meta(description="This value is a fault")] = None
+    labels: Annotated[dict[str, str], Meta(description="Only series with all of these")] = {}
+    except_labels: Annotated[dict[str, str], Meta(description="No series with any of these")] = {}
 
 
 class Source(_Section, frozen=True):
     """An outside opinion: a gRPC health service on a socket, or a Prometheus endpoint."""
 
-    name: str
-    socket: str | None = None
-    url: str | None = None
-    preset: str | None = None
-    rules: tuple[Threshold, ...] = ()
-    interval_seconds: Seconds = 10
-    expire_seconds: Seconds = 120
+    name: Annotated[str, Meta(description="Names it in faults and taints")]
+    socket: Annotated[str | None, Meta(description="The path of a `metricssvc` gRPC service")] = None
+    url: Annotated[str | None, Meta(description="A Prometheus endpoint")] = None
+    preset: Annotated[str | None, Meta(description="`dcgm-exporter`: ready-made rules")] = None
+    rules: Annotated[tuple[Threshold, ...], Meta(description="What makes a fault")] = ()
+    interval_seconds: Annotated[Seconds, Meta(description="Between polls")] = 10
+    expire_seconds: Annotated[Seconds, Meta(description="A fault ends this long after its last report")] = 120
 
 
 class Monitors(_Section, frozen=True):
     """The monitoring pods to recreate when a GPU that they lack has recovered."""
 
-    mode: str = "disabled"
-    namespace: str = ""
-    selector: str = ""
+    mode: Annotated[str, Meta(description="`disabled`, `on-recovery` or `always`")] = "disabled"
+    namespace: Annotated[str, Meta(description="The monitors' namespace")] = ""
+    selector: Annotated[str, Meta(description="Their label selector")] = ""
 
 
 class HealthConfig(_Section, frozen=True):
-    ignored_xids: tuple[Xid, ...] = ()
-    fatal_xids: tuple[Xid, ...] = ()
-    evict: tuple[str, ...] = ()
-    hold_out_seconds: Annotated[float, Meta(ge=0, le=3600)] = 5
-    auto_reset: bool = False
-    auto_reset_attempts: Annotated[int, Meta(ge=1, le=10)] = 3
-    pause_dcgm: bool = False
-    sources: Annotated[tuple[Source, ...], Meta(max_length=8)] = ()
-    restart_monitors: Monitors = Monitors()
+    ignored_xids: Annotated[tuple[Xid, ...], Meta(description="Xids that make no fault")] = ()
+    fatal_xids: Annotated[tuple[Xid, ...], Meta(description="Further Xids that make a fault")] = ()
+    evict: Annotated[tuple[str, ...], Meta(description="The kinds of fault that evict running pods")] = ()
+    hold_out_seconds: Annotated[
+        float, Meta(ge=0, le=3600, description="The first hold-out of a GPU that fails again; 0 for none")
+    ] = 5
+    auto_reset: Annotated[bool, Meta(description="Reset an idle GPU whose fault a reset heals")] = False
+    auto_reset_attempts: Annotated[int, Meta(ge=1, le=10, description="Before it gives up")] = 3
+    pause_dcgm: Annotated[bool, Meta(description="Take the GPU Operator's DCGM pods off for a reset")] = False
+    sources: Annotated[tuple[Source, ...], Meta(max_length=8, description="Outside opinions")] = ()
+    restart_monitors: Annotated[Monitors, Meta(description="Recreate pods that miss a recovered GPU")] = (
+        Monitors()
+    )
 
 
 def check_health(health: HealthConfig) -> HealthConfig:

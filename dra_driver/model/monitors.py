@@ -25,6 +25,7 @@ class Seen(Struct, frozen=True):
 class Attempts(Struct, frozen=True):
     count: int
     last: float
+    devices: tuple[str, ...] = ()
 
 
 class MonitorMemory(Struct, frozen=True):
@@ -81,6 +82,13 @@ def missed(
         and created
         and seen.returned > created.timestamp() + (name in has)
     )
+
+
+def is_settled(memory: MonitorMemory, made: Attempts, now: float) -> bool:
+    """Whether a cause's devices have stayed well, so that a later fault of theirs counts afresh."""
+    seen = [memory.devices[name] for name in made.devices if name in memory.devices]
+    quiet_since = max([made.last, *(each.returned for each in seen)])
+    return all(each.usable for each in seen) and now - quiet_since >= 3 * PAUSE
 
 
 def next_attempt(memory: MonitorMemory, cause: str, now: float) -> float | None:

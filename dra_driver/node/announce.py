@@ -103,6 +103,8 @@ class Announcer:
             self.add(
                 Event("GPURemapPending", f"{identity}: the next reset applies a pending row remap.", True)
             )
+        if facts.orders.cordon != before.orders.cordon:
+            self.add(_cordon_event(identity, facts.orders.cordon))
         if before.orders.reset and not facts.orders.reset and facts.orders.reset_error:
             self.add(Event("GPUResetFailed", f"{identity}: {facts.orders.reset_error}", True))
         is_reachable = not facts.health.other_driver and all(f.kind not in UNREACHABLE for f in new.values())
@@ -129,6 +131,12 @@ class Announcer:
         return list(
             {each.pod.metadata.uid: each.pod for each in tenancies if each.devices & touched}.values()
         )
+
+
+def _cordon_event(identity: str, reason: str | None) -> Event:
+    if reason is None:
+        return Event("GPUUncordoned", f"{identity} is uncordoned.", False)
+    return Event("GPUCordoned", f"{identity} is cordoned{f': {reason}' if reason else '.'}", False)
 
 
 def _identity(slot: Slot) -> str:

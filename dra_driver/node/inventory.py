@@ -215,7 +215,7 @@ def _unseen(slots: tuple[Slot, ...], bound: list[str]) -> list[Slot]:
     addresses, indexes = {slot.pci_bus_id for slot in slots}, {slot.index for slot in slots}
     return [
         replace(Slot.unseen(address), index=-1 if index in indexes else index)
-        for index, address in enumerate(bound)
+        for index, address in enumerate(sorted({*bound, *addresses}))
         if address not in addresses
     ]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dra_driver.cluster.events import Event
 from dra_driver.cluster.pods import Pods
-from dra_driver.model.monitors import PAUSE, Attempts, MonitorMemory, missed, next_attempt, remember
+from dra_driver.model.monitors import Attempts, MonitorMemory, is_settled, missed, next_attempt, remember
 from dra_driver.model.objects import Pod
 from dra_driver.model.slices import Pool
 from dra_driver.node.board import Board
@@ -58,9 +58,8 @@ class MonitorRestarter:
                 devices = missed(tenancy, offers, memory, self._pool, settings.mode)
                 if devices and set(devices) <= (node.listed or set()):
                     causes[f"{controller}: {', '.join(devices)}"] = pod, devices
-        # A cause is forgotten once it has stayed away, so that a later fault of the same GPU counts afresh.
         attempts = {
-            c: made for c, made in memory.attempts.items() if c in causes or now - made.last < 3 * PAUSE
+            c: made for c, made in memory.attempts.items() if c in causes or not is_settled(saved, made, now)
         }
         memory = replace(memory, attempts=attempts)
         if memory != saved:
@@ -81,7 +80,8 @@ class MonitorRestarter:
 
     def _restart(self, pod: Pod, cause: str, devices: list[str], memory: MonitorMemory) -> MonitorMemory:
         count = memory.attempts[cause].count if cause in memory.attempts else 0
-        memory = replace(memory, attempts=memory.attempts | {cause: Attempts(count + 1, time.time())})
+        made = Attempts(count + 1, time.time(), tuple(devices))
+        memory = replace(memory, attempts=memory.attempts | {cause: made})
         self._records.write(_KEY, memory)
         self._pods.delete(pod)
         log.info("recreating a monitor", pod=str(pod), devices=devices)

@@ -119,7 +119,10 @@ class Resetter:
         except DriverError as error:
             problem = str(error)
             log.error("the reset failed", gpu=name, error=problem)
-        self._ledger.edit_orders(uuid, reset=None, reset_error=problem)
+        order = self._board.gpus[uuid].orders.reset
+        # The pause runs from the attempt's end, as one attempt can outlast it.
+        ended = {"last_auto_reset": time.time()} if order and order.automatic else {}
+        self._ledger.edit_orders(uuid, reset=None, reset_error=problem, **ended)
 
     def _reset_and_verify(self, uuid: str, *, by_admin: bool) -> None:
         self._reset(uuid, by_admin=by_admin)

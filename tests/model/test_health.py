@@ -135,6 +135,15 @@ def test_a_hold_out_keeps_to_the_faults_scope_and_a_good_day_forgives():
     assert hold_outs(25 * 3600, 3) == [[], [], []]
 
 
+def test_a_recovery_by_reboot_counts_once():
+    state = WELL
+    for boot in ("second", "third"):
+        state = health.in_boot(with_xid(state=state), boot)
+        for _ in range(2):
+            state = health.hold_out(state, after_actions(state, 0), NOW, 5)
+    assert (state.strikes, kinds(state)) == (2, {"hold-out"})
+
+
 @pytest.mark.parametrize("kind", ["outside", "fabric"])
 def test_some_recoveries_are_no_strike(kind):
     ill = health.with_fault(WELL, Fault(kind, "", NOW))

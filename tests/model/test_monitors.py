@@ -26,21 +26,23 @@ def device(name: str, minor: int = 0, **state: object) -> GpuOffer:
     return GpuOffer(Slot(name, 0, 0, "", ""), gpu, (Offered(Device(name), **state),), False)
 
 
-def misses(has: list[str], mode: str, history: dict[int, list[GpuOffer]], **request: object) -> list[str]:
-    """For a pod with a claim for all, after the offers at each time of `history`."""
+def tenancy(pod: Pod, has: list[str], **request: object) -> Tenancy:
     results = [{"request": "r", "driver": POOL.driver, "pool": POOL.node, "device": name} for name in has]
     claim = {
         "metadata": {"name": "c", "namespace": "n", "uid": "u"},
         "spec": {"devices": {"requests": [{"name": "r", "exactly": {"allocationMode": "All", **request}}]}},
         "status": {"allocation": {"devices": {"results": results}}},
     }
+    return Tenancy(pod, msgspec.convert(claim, ResourceClaim), frozenset())
+
+
+def misses(has: list[str], mode: str, history: dict[int, list[GpuOffer]], **request: object) -> list[str]:
+    """For a pod with a claim for all, after the offers at each time of `history`."""
     pod = Pod(Metadata("p", "u", creation_timestamp=datetime.fromtimestamp(CREATED, UTC)))
     memory = MonitorMemory()
     for now, offers in history.items():
         memory = remember(memory, offers, now)
-    return missed(
-        Tenancy(pod, msgspec.convert(claim, ResourceClaim), frozenset()), offers, memory, POOL, mode
-    )
+    return missed(tenancy(pod, has, **request), offers, memory, POOL, mode)
 
 
 A, B, B_OUT = device("gpu-0"), device("gpu-1"), device("gpu-1", withheld="faulty")
