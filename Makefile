@@ -37,3 +37,7 @@ $(READY): pyproject.toml
 .PHONY: bench
 bench: $(READY)
 	@$(BIN)/python -m benchmarks.bench $(ARGS)
+
+.PHONY: soak
+soak: $(READY)
+	@$(BIN)/python -m tests.soak $(ARGS)
