@@ -138,4 +138,5 @@ class Daemon:
             return node.held("rival") or "not registered with the kubelet"
         if node.entries is None:
             return node.config_error or "the config is not known yet"
-        return "not published yet" if self._leader and not self._leader.publisher.published else ""
+        unpublished = self._leader and not self._leader.publisher.published
+        return node.held("rival") or "not published yet" if unpublished else ""

@@ -11,7 +11,8 @@ from dra_driver.kubelet.sockets import answers
 from dra_driver.kubelet.stubs import device_plugin_pb2
 
 GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-|vgpu).*|tencent\.com/vcuda-core")
-_GPU_SOCKET = re.compile(r"nvidia|hami|vcore|vmemory|vcuda", re.IGNORECASE)
+# `nvidia.com_<resource>.sock` is the SR-IOV plugin, which serves network cards.
+_GPU_SOCKET = re.compile(r"nvidia(?!\.com_)|hami|vcore|vmemory|vcuda", re.IGNORECASE)
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NODE = re.compile(r"/dev/nvidia(\d+)\b")
 
@@ -56,7 +57,7 @@ def holdings(checkpoint: bytes) -> list[Holding]:
     """From `kubelet_internal_checkpoint`, whose entries outlive their pods. Raises ValueError if damaged."""
     try:
         entries = msgspec.json.decode(checkpoint, type=_Checkpoint).data.entries or []
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValueError(str(error)) from None
     return [_holding(entry) for entry in entries if GPU_RESOURCE.fullmatch(entry.resource)]
 

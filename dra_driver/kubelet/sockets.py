@@ -1,7 +1,6 @@
 """Unix sockets in the kubelet's folders."""
 
 import hashlib
-import os
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -58,8 +57,8 @@ class SocketServer:
     def __init__(self, path: Path, handlers: Sequence[grpc.GenericRpcHandler], threads: int) -> None:
         self._path = path
         self._server = grpc.server(ThreadPoolExecutor(threads, f"grpc-{path.stem[:8]}"), list(handlers))
-        # The kubelet ignores names that start with a dot.
-        hidden = path.with_name(f".{os.urandom(3).hex()}")
+        # The kubelet ignores names that start with a dot. A fixed one replaces what a killed start left.
+        hidden = path.with_name(f".{hashlib.sha256(path.name.encode()).hexdigest()[:6]}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._server.add_insecure_port(f"unix:{hidden}")

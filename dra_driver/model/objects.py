@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dra_driver.model.allocation import ResourceClaim
 
@@ -17,11 +17,16 @@ class Owner(_Object, frozen=True):
     controller: bool = False
 
 
+class _Annotations(Struct, frozen=True):
+    static_uid: str = field(default="", name="kubernetes.io/config.mirror")
+
+
 class Metadata(_Object, frozen=True):
     name: str
     uid: str
     namespace: str = ""
     labels: dict[str, str] = {}
+    annotations: _Annotations = _Annotations()
     owner_references: tuple[Owner, ...] = ()
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
@@ -49,6 +54,11 @@ class Pod(_Object, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def kubelet_uid(self) -> str:
+        """The kubelet knows a static pod by another UID than the API server does."""
+        return self.metadata.annotations.static_uid or self.metadata.uid
 
     @property
     def finished(self) -> bool:

@@ -56,7 +56,8 @@ class Registrar:
                 self._withdraw(grace=5)
             if blocked:
                 return _WHILE_WAITING
-            self._remove_dead_sockets()
+            with suppress(files.DiskError):
+                self._remove_dead_sockets()
             self._plugin = self._plugin or self._serve(self._on_registration)
             return self._poll
 
@@ -74,9 +75,12 @@ class Registrar:
     def other_dra_plugin(self) -> Path | None:
         own = self._paths.dra.parent
         with self._lock:
-            return self._rival_in(own) or (
-                None if own.name == NVIDIA_DRIVER else _answering(own.with_name(NVIDIA_DRIVER))
-            )
+            if namesake := self._rival_in(own):
+                # Before the hold is set, or the publisher would withdraw the rival's slices as its own.
+                self._board.post(registered=False)
+                self._refused = self._plugin is not None
+                return namesake
+        return None if own.name == NVIDIA_DRIVER else _answering(own.with_name(NVIDIA_DRIVER))
 
     def _withdraw(self, grace: float) -> None:
         if self._plugin:

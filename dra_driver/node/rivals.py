@@ -33,6 +33,10 @@ class Rivals:
         self._checkpoint: tuple[bytes | None, list[Holding] | None] = None, []
 
     def step(self) -> float:
+        # The rival first: once it has gone, the list of its holders can only shrink.
+        rival = self._rival()
+        if rival:
+            self._board.hold("rival", rival)
         holders = self._device_plugin_holders()
         self._board.hold("device-plugin-holder", holders)
         self._notices.say(
@@ -46,7 +50,7 @@ class Rivals:
                 manager and f"no hardware is changed while {manager}",
                 ended="the MIG manager has gone",
             )
-        rival = self._rival() or self._adopter.adopt()
+        rival = rival or self._adopter.adopt()
         self._board.hold("rival", rival)
         self._notices.say(
             "rival", rival and f"nothing is offered or changed while {rival}", ended="serving the GPUs"
@@ -72,7 +76,10 @@ class Rivals:
 
     def _device_plugin_holders(self) -> dict[str, str]:
         path = self._folder / "kubelet_internal_checkpoint"
-        content = files.read(str(path))
+        try:
+            content = files.read(str(path))
+        except files.DiskError as error:
+            return {EVERY_GPU: f"a device plugin's pod may hold any GPU: {error}"}
         if content != self._checkpoint[0]:
             try:
                 self._checkpoint = content, holdings(content) if content else []
@@ -89,7 +96,7 @@ class Rivals:
                 if never_known
                 else earlier or {}
             )
-        alive = {pod.metadata.uid: pod for pod in pods or ()}
+        alive = {pod.kubelet_uid: pod for pod in pods or ()}
         holders: dict[str, str] = {}
         for holding in found:
             if pod := alive.get(holding.pod_uid):

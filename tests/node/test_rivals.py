@@ -1,0 +1,65 @@
+"""Which GPUs are held back for the pods of a device plugin."""
+
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from dra_driver.model.objects import Pod
+from dra_driver.node.board import Board
+from dra_driver.node.rivals import Rivals
+from tests.model.samples import OFF, applied, gpu
+
+GPUS = [gpu(index=index) for index in range(2)]
+
+
+@pytest.fixture
+def held(tmp_path):
+    board = Board()
+    for each in GPUS:
+        board.add(applied(each, OFF))
+    rivals = Rivals(board, tmp_path, lambda: None, SimpleNamespace(adopt=str), 1)
+
+    def look(pods):
+        board.post(pods=pods)
+        rivals.step()
+        if pods is not None:
+            board.post(tenancies=())
+        return [facts.slot.name for facts in board.gpus.values() if facts.holds]
+
+    return look
+
+
+def record(folder, device):
+    entry = {"PodUID": "holder", "ResourceName": "nvidia.com/gpu", "DeviceIDs": [device]}
+    (folder / "kubelet_internal_checkpoint").write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
+
+
+def pod(uid, **annotations):
+    return msgspec.convert({"metadata": {"name": "job", "uid": uid, "annotations": annotations}}, Pod)
+
+
+def test_a_gpu_is_held_until_the_api_server_says_that_its_pod_has_gone(held, tmp_path):
+    record(tmp_path, GPUS[1].uuid)
+    assert held(None) == ["gpu-0", "gpu-1"]
+    assert held((pod("holder"),)) == ["gpu-1"]
+    assert held(None) == ["gpu-1"]
+    assert held((pod("another"),)) == []
+
+
+def test_a_static_pod_holds_its_gpu(held, tmp_path):
+    record(tmp_path, GPUS[1].uuid)
+    assert held((pod("mirror", **{"kubernetes.io/config.mirror": "holder"}),)) == ["gpu-1"]
+
+
+@pytest.mark.parametrize("device", ["opaque-7", gpu(index=5).uuid])
+def test_a_holder_whose_gpu_cannot_be_told_holds_all(held, tmp_path, device):
+    record(tmp_path, device)
+    assert held((pod("holder"),)) == ["gpu-0", "gpu-1"]
+
+
+@pytest.mark.parametrize("spoil", [lambda path: path.write_text("{"), lambda path: path.mkdir()])
+def test_a_checkpoint_that_cannot_be_read_holds_all(held, tmp_path, spoil):
+    spoil(tmp_path / "kubelet_internal_checkpoint")
+    assert held(()) == ["gpu-0", "gpu-1"]
