@@ -10,6 +10,7 @@ from dra_driver.model.allocation import ResourceClaim, Result
 from dra_driver.model.claims import ClaimRecord, ClaimRef, Grant
 from dra_driver.model.devices import Device
 from dra_driver.model.facts import GpuFacts
+from dra_driver.model.sharing_grants import inherited
 from dra_driver.model.slices import Pool
 from dra_driver.model.slots import slot_of
 
@@ -38,7 +39,14 @@ class _Either(Struct):
     mig: _Prepared | None = None
 
 
+class _Sharing(Struct):
+    mps_id: str = field(default="", name="mpsControlDaemonID")
+    time_sliced: bool | None = field(default=None, name="timeSliceApplied")
+    """Older releases do not say, so then it may have been."""
+
+
 class _Group(Struct):
+    sharing: _Sharing | None = field(default=None, name="configState")
     devices: tuple[_Either, ...] | None = None
 
 
@@ -63,7 +71,7 @@ def inherited_claims(content: bytes, boot_id: str) -> dict[str, InheritedClaim]:
     """Raises ValueError for a file that cannot be read."""
     try:
         checkpoint = msgspec.json.decode(content, type=_Checkpoint)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValueError(str(error)) from None
     version = checkpoint.v2 or checkpoint.v1
     if version is None:
@@ -76,25 +84,29 @@ def adopt(uid: str, claim: InheritedClaim, pool: Pool, gpus: Mapping[str, GpuFac
     ref = ClaimRef(uid, claim.namespace, claim.name)
     whole = msgspec.json.encode({"metadata": ref, "status": claim.status})
     allocated = msgspec.json.decode(whole, type=ResourceClaim).allocated
-    prepared = {each.device.name: each for each in _prepared(claim) if each.device}
+    prepared = {each.device.name: (each, sharing) for each, sharing in _prepared(claim) if each.device}
     grants = [
-        _grant(result, prepared.get(result.device, _Prepared()), gpus)
+        _grant(result, *prepared.get(result.device, (_Prepared(), _Sharing())), gpus)
         for result in allocated.results
         if result.driver == pool.driver
     ]
     return ClaimRecord.of(ref, filter(None, grants), adopted=True) if all(grants) else None
 
 
-def _prepared(claim: InheritedClaim) -> Iterator[_Prepared]:
+def _prepared(claim: InheritedClaim) -> Iterator[tuple[_Prepared, _Sharing]]:
     for group in claim.prepared_devices or ():
         for either in group.devices or ():
-            yield either.gpu or either.mig or _Prepared()
+            yield either.gpu or either.mig or _Prepared(), group.sharing or _Sharing()
 
 
-def _grant(result: Result, prepared: _Prepared, gpus: Mapping[str, GpuFacts]) -> Grant | None:
+def _grant(
+    result: Result, prepared: _Prepared, sharing: _Sharing, gpus: Mapping[str, GpuFacts]
+) -> Grant | None:
     info = prepared.concrete or prepared.info or _Info()
     slot = slot_of(result.device, (facts.slot for facts in gpus.values()))
-    facts = gpus.get(info.parent) or gpus.get(info.uuid) or (gpus[slot.uuid] if slot else None)
+    # The name goes by a minor number, which may have passed to another GPU, so a UUID comes first.
+    uuid = info.parent or (info.uuid if info.uuid.startswith("GPU-") else slot and slot.uuid)
+    facts = gpus.get(uuid or "")
     if facts is None or facts.gpu is None or facts.verdict.rule is None:
         return None
     placement = None
@@ -106,6 +118,7 @@ def _grant(result: Result, prepared: _Prepared, gpus: Mapping[str, GpuFacts]) ->
     # The file does not say which partitions were made for their claim, so the GPU's rule decides.
     device = Device(result.device, placement, on_demand=facts.verdict.rule.mode == "on-demand")
     ids = (prepared.device and prepared.device.cdi_ids) or ()
-    return Grant(
+    grant = Grant(
         facts.slot.uuid, device, result.request, result.pool, result.admin_access, adopted_cdi_ids=ids
     )
+    return inherited(grant, result, time_sliced=sharing.time_sliced is not False, mps_id=sharing.mps_id)

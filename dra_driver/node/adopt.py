@@ -33,6 +33,12 @@ class Adopter:
 
     def adopt(self) -> str:
         """Returns what keeps the driver from serving, if anything does."""
+        try:
+            return self._adopt_all()
+        except DriverError as error:
+            return f"the claims of NVIDIA's driver cannot be adopted: {error}"
+
+    def _adopt_all(self) -> str:
         content = files.read(str(self._path))
         if content is None or content == self._finished_with:
             return ""
@@ -62,6 +68,8 @@ class Adopter:
             if self._ledger.claims.find(uid):
                 return True
             record = adopt(uid, claim, self._pool, self._board.gpus)
+        except files.DiskError:
+            raise
         except (DriverError, ValueError) as error:
             log.warning("cannot adopt a claim of NVIDIA's driver", claim=uid, error=str(error))
             return True
