@@ -47,14 +47,16 @@ class Collector:
         self._pods_seen: set[str] = set()
         self._orphans: set[str] = set()
         self._first_seen: dict[str, float] = {}
+        self._swept: set[str] = set()
+        self._began = time.time()
 
     def step(self) -> float | None:
         node = self._board.node
         if not node.looked or node.held("rival"):
             return None
         if time.monotonic() >= self._next_sweep and node.tenancies is not None:
-            self._next_sweep = time.monotonic() + _SWEEP
             self._sweep()
+            self._next_sweep = time.monotonic() + _SWEEP
         # A claim whose pod has just gone without an unprepare need not wait for the sweep.
         used = {tenancy.claim.metadata.uid for tenancy in node.tenancies or ()}
         if node.tenancies is not None:
@@ -63,7 +65,8 @@ class Collector:
         unreadable = {record.uid for facts in self._board.gpus.values() for record in facts.claims.unreadable}
         due = self._ledger.claims.past_prepared() | unreadable | (self._orphans - used)
         self._orphans = set()
-        left = {uid for uid, done in self._collect_all(sorted(due)).items() if done is not True}
+        outcomes = self._collect_all(sorted(due))
+        left = {uid for uid, done in outcomes.items() if done is not True}
         # What stays for long, like a claim that its second pod keeps, is looked at ever less often.
         now = time.monotonic()
         self._first_seen = {uid: self._first_seen.get(uid, now) for uid in left}
@@ -71,7 +74,8 @@ class Collector:
         waits = [
             min(max((now - since) / 4, _SOONEST_RETRY), _SWEEP / 2) for since in self._first_seen.values()
         ]
-        return min(waits, default=self._poll)
+        asked = [getattr(outcome, "retry_after", 0) for outcome in outcomes.values()]
+        return max([min(waits, default=self._poll), *asked])
 
     def _collect_all(self, uids: list[str]) -> dict[str, bool | DriverError]:
         """Side by side, so that a claim on a slow GPU delays no other."""
@@ -90,15 +94,20 @@ class Collector:
         specs = self._specs.files.claims()
         stored = self._ledger.claims.all()
         used = {tenancy.claim.metadata.uid for tenancy in self._board.node.tenancies or ()}
-        self._collect_all(
-            [each.uid for each in stored if each.uid not in used or isinstance(each.record, Unreadable)]
-        )
+        doubtful = {
+            each.uid for each in stored if each.uid not in used or isinstance(each.record, Unreadable)
+        }
+        # One that is new here may only be waiting for its container to stop, so it is tried again soon.
+        self._orphans |= doubtful - self._swept
+        self._collect_all(sorted((doubtful & self._swept) | (doubtful & used)))
+        self._swept = doubtful
         # A record is written before its spec, so a spec that was listed first and has none is a stray.
         for uid in specs - {each.uid for each in stored}:
             if not self._ledger.claims.has(uid) and not self._releaser.container_runs(uid):
                 log.info("removed a stray CDI spec", claim=uid)
                 self._specs.files.remove(uid)
-        long_ago = time.time() - _SWEEP
+        # At worst this fails a peer's write, which is then tried again.
+        long_ago = max(time.time() - _SWEEP, self._began)
         self._specs.files.remove_temporaries(long_ago)
         for folder in self._ledger.folders:
             files.remove_temporaries(folder, long_ago)
@@ -116,9 +125,8 @@ class Collector:
             if current is None or isinstance(current.record, ClaimRecord):
                 return True
             uuids = self._ledger.claims.gpus_of(current, self._board.gpus)
-            record = claims and grant(
-                claims[0], self._pool, {uuid: self._ledger.view(uuid) for uuid in uuids}
-            )
+            gpus = {uuid: self._ledger.view(uuid) for uuid in uuids}
+            record = claims and grant(claims[0], self._pool, gpus, self._specs.sharing.terms)
             copy = self._ledger.claims.set_aside(current)
             if isinstance(record, ClaimRecord):
                 self._ledger.claims.write(record, current.stage, replacing=current)

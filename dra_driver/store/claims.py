@@ -47,14 +47,21 @@ class ClaimStore:
     def find(self, uid: str) -> Stored | None:
         if not _UID.fullmatch(uid):
             raise DriverError(f"{uid!r} is not the UID of a claim")
-        prefix = f"{uid}."
-        return next(iter(self._load([name for name in self.listing() if name.startswith(prefix)])), None)
+        prefix, tried = f"{uid}.", list[str]()
+        # Without its GPUs' locks, a record may be renamed between the listing and the reading.
+        while (names := [name for name in self.listing() if name.startswith(prefix)]) != tried:
+            if loaded := self._load(names):
+                return loaded[0]
+            tried = names
+        return None
 
     def reread(self, stored: Stored) -> Stored | None:
         return next(iter(self._load([stored.file])), None) or self.find(stored.uid)
 
     def has(self, uid: str) -> bool:
-        return any(name.startswith(f"{uid}.") for name in self.listing())
+        return any(
+            name.startswith(f"{uid}.") and name.rpartition(".")[2] in _STAGES for name in self.listing()
+        )
 
     def past_prepared(self) -> set[str]:
         """The UIDs of the claims that have ended or been released."""
