@@ -66,14 +66,16 @@ class Loop:
             self._woken.clear()
             if self.stopped:
                 return
-            self._in_step_since = time.monotonic()
+            self._in_step_since = began = time.monotonic()
             try:
                 pause = self._step()
                 if failures > 1:
                     self._log.info("working again")
                 failures, complaint = 0, ""
             except Exception as error:
-                failures += 1
+                # A watch that worked for long and then broke starts a new run of failures.
+                worked = self._blocks and time.monotonic() - began > _LONGEST_BACKOFF
+                failures, complaint = (1, "") if worked else (failures + 1, complaint)
                 if str(error) != complaint and not self.stopped:
                     complaint = str(error)
                     self._log.warning(
