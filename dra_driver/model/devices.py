@@ -17,6 +17,8 @@ class Regime(Struct, frozen=True, omit_defaults=True):
     """The driver's own standing partitions: to keep under a static rule, else still to remove."""
     found_mig: bool | None = None
     """The MIG mode before the driver first changed the GPU, for handing it back."""
+    former: tuple[Placement, ...] = ()
+    """Those of earlier layouts that still stood when this one was recorded, and may have survived a kill."""
 
 
 class Device(Struct, frozen=True, omit_defaults=True):

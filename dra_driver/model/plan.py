@@ -17,11 +17,16 @@ def regime_for(rule: Rule, gpu: Gpu, current: Regime) -> Regime:
     if rule == current.rule:
         return current
     if rule.exclude or rule.mode == "as-found":
-        return replace(current, rule=rule, layout=())
+        return replace(current, rule=rule, layout=(), former=())
+    standing = {placement.site for placement in gpu.placements}
     layout = current.layout
-    if rule.mode != "on-demand" and (rule.mode, rule.counts) != (current.rule.mode, current.rule.counts):
+    if rule.mode == "on-demand":
+        layout += tuple(placement for placement in current.former if placement.site in standing)
+    elif (rule.mode, rule.counts) != (current.rule.mode, current.rule.counts):
         layout = place(gpu.profiles, rule.counts, gpu.placements)
-    return Regime(rule, layout, gpu.mig if current.found_mig is None else current.found_mig)
+    going = standing - {placement.site for placement in layout}
+    former = tuple(placement for placement in (*current.layout, *current.former) if placement.site in going)
+    return Regime(rule, layout, gpu.mig if current.found_mig is None else current.found_mig, former)
 
 
 def plan(

@@ -73,3 +73,17 @@ def test_a_change_of_layout_killed_at_any_step_leaves_nothing_when_it_is_taken_b
         assert_nothing_is_left(rig)
     assert changes > 5
     assert rig.hardware() == [CUT, EMPTY]
+
+
+def test_the_partitions_of_a_layout_that_was_being_replaced_are_not_taken_for_a_strangers(rig):
+    for changes in itertools.count():
+        rig.configure(ON_DEMAND, {"devices": [0], **static({"3g.40gb": 1, "1g.10gb": 1})})
+        rig.settle()
+        rig.configure(ON_DEMAND, {"devices": [0], **static({"7g.80gb": 1})})
+        with rig.killed_after(changes) as outcome:
+            rig.settle()
+        rig.configure(ON_DEMAND)
+        assert_nothing_is_left(rig)
+        if not outcome.killed:
+            break
+    assert changes > 5
