@@ -83,11 +83,17 @@ class ClusterChecks:
         yield gate("ResourceHealthStatus", health, unknown_because=_UNSEEN_KUBELET)
 
     def _permissions(self, config: Config) -> list[Finding]:
+        flags = self._flags
+        wanted = needs(
+            self._pool,
+            self._version,
+            config.health,
+            follow_label=flags.follow_mig_label,
+            mps_namespace=flags.image_name and flags.namespace,
+        )
         refusals = [
             refusal(self._user, need, verbs)
-            for need in needs(
-                self._pool, self._version, config.health, follow_label=self._flags.follow_mig_label
-            )
+            for need in wanted
             if (verbs := [verb for verb in need.verbs if not self._checkup.may(need, verb)])
         ]
         return refusals or [Finding("rbac", "ok", f"{self._user} may do all that the driver needs")]
@@ -127,7 +133,8 @@ class ClusterChecks:
             fix = "Let this user write this node's slices, in RBAC and in any admission policy."
             yield Finding("slices", "failure", f"the gates cannot be probed: {error}", fix)
             return
-        yield from slice_gates(features, rules)
+        shares_all = Rule(shared=bool(self._flags.consumable_shares))
+        yield from slice_gates(features, [*rules, shares_all])
         on_demand = features.counters != "off" and any(rule.mode == "on-demand" for rule in rules)
         if on_demand and (warning := on_demand_warning(features)):
             detail, _, fix = warning.partition("; ")

@@ -43,7 +43,7 @@ class Process:
     def _seen(self, path: Path) -> Path:
         root = self.folder / "root"
         root.stat()  # Being refused must not look like a missing file.
-        if (found := resolve(root, str(path))) is None:
+        if (found := resolve(root, str(path).lstrip("/"))) is None:
             raise FileNotFoundError(path)
         return found
 

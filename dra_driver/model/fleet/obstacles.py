@@ -133,7 +133,9 @@ class _Trial:
         blocking = [i for i in self._stock.items if i.uses and (i in suitable or counters & i.demand.keys())]
         if counters and self._search(Rules(positions=False)):
             held = listing(f"{item.device.name} ({listing(item.holders)})" for item in blocking)
-            detail = f"{self._node} has enough free memory slices, but too fragmented: in the way is {held}"
+            detail = (
+                f"{self._node} has enough free memory slices, but too fragmented: it is blocked by {held}"
+            )
             return Obstacle("fragmented", detail)
         holders = listing(holder for item in blocking for holder in item.holders)
         if left := [_left(item) for item in blocking if item.consumed]:

@@ -22,7 +22,14 @@ class Need(Struct, frozen=True):
     namespace: str = ""
 
 
-def needs(pool: Pool, version: Version, health: HealthConfig, *, follow_label: bool) -> Iterator[Need]:
+def needs(
+    pool: Pool,
+    version: Version,
+    health: HealthConfig,
+    *,
+    follow_label: bool,
+    mps_namespace: str | None = None,
+) -> Iterator[Need]:
     watch, patch = ("list", "watch"), ("patch",)
     yield Need(_DRA, "resourceslices", (*watch, "create", "update", "delete"), "no GPU is offered")
     yield Need(_DRA, "resourceclaims", ("get",), "no claim is prepared")
@@ -39,6 +46,8 @@ def needs(pool: Pool, version: Version, health: HealthConfig, *, follow_label: b
         yield Need("", "nodes", patch, "the Node's labels are not updated", name=pool.node)
     if (monitors := health.restart_monitors).mode != "disabled":
         yield Need("", "pods", ("delete",), "monitors are not restarted", namespace=monitors.namespace)
+    if mps_namespace:
+        yield Need("", "pods", ("create", "delete"), "claims with MPS fail", namespace=mps_namespace)
 
 
 def refusal(user: str, need: Need, verbs: Sequence[str]) -> Finding:

@@ -18,6 +18,7 @@ from dra_driver.model.fleet.objects import (
 from dra_driver.model.fleet.stock import amount
 
 _BY_CLASS = "deviceclass.resource.kubernetes.io/"
+_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-", _BY_CLASS)
 
 
 class Want(Struct, frozen=True):
@@ -70,7 +71,7 @@ def extended_resources(pod: Pod, classes: Mapping[str, DeviceClass]) -> dict[str
     return {
         name: count
         for name, count in counts.items()
-        if count and (name.startswith(("nvidia.com/", _BY_CLASS)) or serving_class(name, classes))
+        if count and (name.startswith(_GPU_RESOURCES) or serving_class(name, classes))
     }
 
 
