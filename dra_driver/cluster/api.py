@@ -1,6 +1,7 @@
 """Plain JSON calls to the API server. The client's typed models would drop fields newer than they are."""
 
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -43,6 +44,7 @@ class Api:
     def __init__(self, kubeconfig: str | None) -> None:
         self._kubeconfig = kubeconfig
         self._client = self._connect()
+        self._throttled: dict[tuple[str, str], float] = {}
 
     def get(
         self, where: str, kind: type[T], query: Mapping[str, str] | None = None, timeout: float = _TIMEOUT
@@ -79,6 +81,11 @@ class Api:
         content_type: str | None,
         timeout: float,
     ) -> Iterator[Any]:
+        # Here, because a loop that some event wakes would otherwise ask again early.
+        if (wait := self._throttled.get((method, where), 0) - time.monotonic()) > 0:
+            early = ApiUnavailable(f"the API server is throttling {method} {where}", 429)
+            early.retry_after = wait
+            raise early
         headers = {"Accept": "application/json"} | ({"Content-Type": content_type} if content_type else {})
         _, url, headers, _, _ = self._client.param_serialize(
             method,
@@ -117,6 +124,9 @@ class Api:
         error = ApiUnavailable(message, response.status)
         wait = response.headers.get("Retry-After", "")
         error.retry_after = min(float(wait), 60) if wait.isdigit() else 0
+        now = time.monotonic()
+        standing = {call: until for call, until in self._throttled.items() if until > now}
+        self._throttled = standing | {(method, where): now + error.retry_after}
         return error
 
     def _connect(self) -> Any:
