@@ -77,7 +77,7 @@ class Daemons:
                 node = self._board.node.node
                 uid = node.metadata.uid if node else None
                 self._pods.create(daemon_pod(daemon, launch, str(folder), self._image, self._pool, uid))
-            self._await_answer(name, deadline)
+            self._await_answer(name, deadline, is_new=pod is None)
             mps.set_limits(self._roots, folder, daemon)
             files.write(self._ready_file(name), msgspec.json.encode(daemon), durable=False)
 
@@ -122,19 +122,20 @@ class Daemons:
                 raise TransientError(f"the earlier MPS daemon {self.namespace}/{name} has not ended yet")
             time.sleep(_POLL)
 
-    def _await_answer(self, name: str, deadline: float) -> None:
+    def _await_answer(self, name: str, deadline: float, *, is_new: bool) -> None:
         title = f"the MPS daemon {self.namespace}/{name}"
         while not mps.answers(self._roots, self.folder(name)):
             pod = self._find(name)
-            if pod is None or pod.metadata.deletion_timestamp:
-                raise TransientError(f"{title} was deleted while it started")
+            # The end of an earlier daemon shows in its pod a moment late. The next try replaces it.
+            if pod is None or pod.metadata.deletion_timestamp or (pod.is_over and not is_new):
+                raise TransientError(f"{title} has ended")
             if pod.is_over:
                 raise DriverError(
                     f"{title} ended: its pod is {pod.state}. Check the node's MPS installation."
                 )
             if time.monotonic() > deadline:
                 raise TransientError(
-                    f"{title} does not answer: its pod is {pod.state}. See the pod's Events."
+                    f"{title} does not answer: its pod is {pod.state}. See its Events, or delete it to get another."
                 )
             time.sleep(_POLL)
 
