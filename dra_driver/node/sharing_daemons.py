@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -16,6 +17,7 @@ from dra_driver.model.sharing_plan import DAEMON_PREFIX, Daemon
 from dra_driver.model.sharing_pod import DAEMON_LABEL, Launch, daemon_pod
 from dra_driver.model.slices import Pool
 from dra_driver.node.board import Board
+from dra_driver.node.loops import backoff
 from dra_driver.store import files
 from dra_driver.store.locks import Locks
 
@@ -23,6 +25,12 @@ log = structlog.get_logger()
 
 _LONGEST_START = 30.0
 _POLL = 0.2
+
+
+class _Failure(NamedTuple):
+    error: DriverError
+    times: int
+    retry_at: float
 
 
 class Daemons:
@@ -37,6 +45,7 @@ class Daemons:
         self._folder = folder
         self._pods = pods
         self._image = image
+        self._failures: dict[str, _Failure] = {}
 
     def folder(self, name: str) -> Path:
         return self._folder / name
@@ -62,6 +71,8 @@ class Daemons:
         with self._locks.hold(_lock(name), deadline):
             if self.is_ready(daemon) and mps.answers(self._roots, folder):
                 return
+            if (failure := self._failures.get(name)) and time.monotonic() < failure.retry_at:
+                raise failure.error.with_traceback(None)
             launch = self.launch()
             deadline = min(deadline, time.monotonic() + _LONGEST_START)
             outdated = files.read(self._ready_file(name)) is not None and not self.is_ready(daemon)
@@ -80,6 +91,7 @@ class Daemons:
             self._await_answer(name, deadline, is_new=pod is None)
             mps.set_limits(self._roots, folder, daemon)
             files.write(self._ready_file(name), msgspec.json.encode(daemon), durable=False)
+            self._failures.pop(name, None)
 
     def stop(self, name: str, deadline: float, unless: Callable[[], bool] = lambda: False) -> None:
         """The folder goes last, so that it tells of a stop that did not finish."""
@@ -87,6 +99,7 @@ class Daemons:
         with self._locks.hold(_lock(name), deadline):
             if unless():
                 return
+            self._failures.pop(name, None)
             files.remove(self._ready_file(name))
             # This frees the GPU at once, and without the API server. The kubelet ends one that will not quit.
             with suppress(DriverError):
@@ -110,6 +123,12 @@ class Daemons:
             f"delete the Deployment mps-control-daemon-{daemon_id} of NVIDIA's driver: its claim ended"
         )
 
+    def _failed(self, name: str, error: DriverError) -> DriverError:
+        """A start takes seconds under the GPU's lock, so for a while the next ones fail without a try."""
+        times = self._failures[name].times + 1 if name in self._failures else 1
+        self._failures[name] = _Failure(error, times, time.monotonic() + backoff(times, 12, 120))
+        return error
+
     def _find(self, name: str) -> HelperPod | None:
         return self._pods.find(DAEMON_LABEL, name)
 
@@ -130,12 +149,12 @@ class Daemons:
             if pod is None or pod.metadata.deletion_timestamp or (pod.is_over and not is_new):
                 raise TransientError(f"{title} has ended")
             if pod.is_over:
-                raise DriverError(
-                    f"{title} ended: its pod is {pod.state}. Check the node's MPS installation."
-                )
+                way_out = "Check the node's MPS installation."
+                raise self._failed(name, DriverError(f"{title} ended: its pod is {pod.state}. {way_out}"))
             if time.monotonic() > deadline:
-                raise TransientError(
-                    f"{title} does not answer: its pod is {pod.state}. See its Events, or delete it to get another."
+                way_out = "See its Events, or delete it to get another."
+                raise self._failed(
+                    name, TransientError(f"{title} is silent: its pod is {pod.state}. {way_out}")
                 )
             time.sleep(_POLL)
 

@@ -13,6 +13,7 @@ from dra_driver.node.sharing import Sharing
 from dra_driver.node.sharing_daemons import Daemons
 
 _SWEEP = 60.0
+_WHILE_MISSING = 2.0
 _TIMEOUT = 30.0
 
 
@@ -32,7 +33,6 @@ class SharingUpkeep:
         self._sharing = sharing
         self._daemons = daemons
         self._converge_soon = converge_soon
-        self._missing: set[str] = set()
         self._next_sweep = 0.0
 
     def step(self) -> float | None:
@@ -53,13 +53,13 @@ class SharingUpkeep:
             for name in daemon_names(facts.claims.holding(uuid))
         }
         missing = wanted.keys() - running
-        for name in missing - self._missing:
+        for name in missing:
             self._converge_soon(wanted[name])
-        self._missing = missing
         if time.monotonic() >= self._next_sweep:
             self._sweep((running | self._daemons.with_folders()) - wanted.keys())
             self._next_sweep = time.monotonic() + _SWEEP
-        return max(self._next_sweep - time.monotonic(), 0)
+        # A daemon whose pod is being deleted may still answer, and so pass for running.
+        return _WHILE_MISSING if missing else max(self._next_sweep - time.monotonic(), 0)
 
     def _sweep(self, daemons: set[str]) -> None:
         """A record is written before its daemon or folder is made, so one without a record is a stray."""
