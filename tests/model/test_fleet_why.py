@@ -191,3 +191,17 @@ def test_a_gpu_is_withdrawn_from_its_fault_until_it_recovers_or_is_listed():
     assert healths([offering("a", whole(1))], fault) == [("healthy", "")]
     answer = why(slices, claims=[held("a", "gpu-0")], events=[fault])
     assert answer.cause == "taken" and "gpu-1 on a is withdrawn (Xid 48" in answer.sentence
+
+
+def test_a_cordon_outlasts_a_recovery():
+    events = [
+        event(1, "GPUCordoned", " is cordoned: fan noise"),
+        event(2, "GPUFault", ": Xid 48. It clears on a reset."),
+        event(3, "GPURecovered", " has recovered from: Xid 48."),
+    ]
+
+    assert "gpu-1 on a is withdrawn (cordoned: fan noise)" in why([offering("a")], events=events).sentence
+    assert (
+        why([offering("a")], events=[*events, event(4, "GPUUncordoned", " is uncordoned.")]).cause
+        == "no-match"
+    )

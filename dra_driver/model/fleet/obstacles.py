@@ -31,14 +31,14 @@ def listing(names: Iterable[str], most: int = _MAX_LISTED) -> str:
     return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
 
 
-def obstacle(node: str, stock: Stock, choices: Sequence[Choice], faults: dict[str, str]) -> Obstacle:
+def obstacle(node: str, stock: Stock, choices: Sequence[Choice], reports: dict[str, str]) -> Obstacle:
     """A selector that cannot be judged is tried both ways, and is only mentioned if that matters."""
-    doubting = _Trial(node, stock, choices, faults, doubt=False)
+    doubting = _Trial(node, stock, choices, reports, doubt=False)
     try:
         found = doubting.run()
         if found.kind == "fits" or not doubting.unjudged:
             return found
-        if _Trial(node, stock, choices, faults, doubt=True).run().kind == found.kind:
+        if _Trial(node, stock, choices, reports, doubt=True).run().kind == found.kind:
             return found
     except TooManyWays:
         return Obstacle("unknown", f"there are too many ways to try its requests on {node}")
@@ -47,13 +47,13 @@ def obstacle(node: str, stock: Stock, choices: Sequence[Choice], faults: dict[st
 
 class _Trial:
     def __init__(
-        self, node: str, stock: Stock, choices: Sequence[Choice], faults: dict[str, str], *, doubt: bool
+        self, node: str, stock: Stock, choices: Sequence[Choice], reports: dict[str, str], *, doubt: bool
     ) -> None:
         self.unjudged = ""
         self._node = node
         self._stock = stock
         self._choices = choices
-        self._faults = faults
+        self._reports = reports
         self._doubt = doubt
         self._selected = {
             want.title: [item for item in stock.items if self._selects(want, item)]
@@ -122,9 +122,9 @@ class _Trial:
         reasons: dict[str, str] = {}
         for want, item in picks:
             if taints := barring_taints(want, item):
-                fault = self._faults.get(item.device.gpu)
+                report = self._reports.get(item.device.gpu)
                 told = f"{item.device.name} on {self._node} is tainted {listing(map(str, taints))}"
-                reasons.setdefault(item.device.gpu, f"{told} ({fault})" if fault else told)
+                reasons.setdefault(item.device.gpu, f"{told} ({report})" if report else told)
         return Obstacle("tainted", listing(reasons.values(), 2))
 
     def _held(self) -> Obstacle:

@@ -1,4 +1,4 @@
-"""The faults that the driver has reported in Events. Without taints they are all that a cluster is told."""
+"""The faults and cordons that the driver has reported in Events. Without taints, nothing else tells them."""
 
 import re
 from collections import defaultdict
@@ -6,23 +6,29 @@ from collections.abc import Iterable
 
 from dra_driver.model.fleet.objects import Event
 
-_FAULT = re.compile(r"(\S+) \(.*?, PCI \S+\): (.*)\. It clears on (.*)\.", re.DOTALL)
+_IDENTITY = re.compile(r"\S+ \(.*?, PCI \S+\):? (is )?")
 
 
-def open_faults(events: Iterable[Event]) -> dict[str, dict[str, str]]:
-    """By node and GPU: what has been reported since the last recovery, and what clears it."""
-    since_recovery: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+def open_reports(events: Iterable[Event]) -> dict[str, dict[str, str]]:
+    """By node and GPU: its faults since the last recovery, what clears them, and its cordon."""
+    faults: dict[tuple[str, str], list[str]] = defaultdict(list)
+    remedies: dict[tuple[str, str], str] = {}
+    cordons: dict[tuple[str, str], str] = {}
     for event in sorted(events, key=lambda event: event.order):
         if event.involved_object.namespace:  # A copy for a pod.
             continue
         key = event.involved_object.name, event.message.partition(" ")[0]
-        if event.reason == "GPURecovered":
-            since_recovery.pop(key, None)
-        elif event.reason == "GPUFault":
-            match = _FAULT.fullmatch(event.message)
-            since_recovery[key].append((match[2], match[3]) if match else (event.message, ""))
-    faults: dict[str, dict[str, str]] = {}
-    for (node, gpu), reported in sorted(since_recovery.items()):
-        details, clears = "; ".join(dict.fromkeys(detail for detail, _ in reported)), reported[-1][1]
-        faults.setdefault(node, {})[gpu] = f"{details}; it clears on {clears}" if clears else details
-    return faults
+        text = _IDENTITY.sub("", event.message, count=1).removesuffix(".")
+        if event.reason == "GPUFault":
+            detail, _, remedy = text.partition(". It clears on ")
+            faults[key].append(detail)
+            remedies[key] = remedy and f"it clears on {remedy}"
+        elif event.reason == "GPURecovered":
+            faults[key], remedies[key] = [], ""
+        elif event.reason in ("GPUCordoned", "GPUUncordoned"):
+            cordons[key] = text if event.reason == "GPUCordoned" else ""
+    reports: dict[str, dict[str, str]] = {}
+    for key in sorted({*faults, *cordons}):
+        if parts := [each for each in (*faults[key], remedies.get(key), cordons.get(key)) if each]:
+            reports.setdefault(key[0], {})[key[1]] = "; ".join(dict.fromkeys(parts))
+    return reports

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dra_driver.model.fleet.objects import Device, Snapshot
-from dra_driver.model.fleet.reports import open_faults
+from dra_driver.model.fleet.reports import open_reports
 from dra_driver.model.fleet.stock import MEMORY_SLICE, Item, Stock, stocks
 
 Health = Literal["healthy", "faulty", "cordoned", "resetting", "tainted", "withdrawn"]
@@ -48,30 +48,30 @@ class GpuView(_View, frozen=True):
 
 def fleet(snapshot: Snapshot) -> dict[str, list[GpuView]]:
     """Each node that has slices of the driver, even empty ones."""
-    faults = open_faults(snapshot.events)
+    reports = open_reports(snapshot.events)
     return {
-        node: sorted(_gpus(node, stock, faults.get(node, {})), key=lambda gpu: (len(gpu.name), gpu.name))
+        node: sorted(_gpus(node, stock, reports.get(node, {})), key=lambda gpu: (len(gpu.name), gpu.name))
         for node, stock in stocks(snapshot).items()
     }
 
 
-def withdrawn(items: Sequence[Item], faults: dict[str, str]) -> dict[str, str]:
-    """The faults for which a node has taken devices out of its slices."""
+def withdrawn(items: Sequence[Item], reports: dict[str, str]) -> dict[str, str]:
+    """The faults and cordons for which a node has taken devices out of its slices."""
     # A taint tells the fault itself, and a GPU that is listed whole has outlived its Event.
     listed = {item.device.gpu for item in items if item.device.taints or item.device.name == item.device.gpu}
-    return {gpu: why for gpu, why in faults.items() if gpu not in listed}
+    return {gpu: why for gpu, why in reports.items() if gpu not in listed}
 
 
-def _gpus(node: str, stock: Stock, faults: dict[str, str]) -> Iterator[GpuView]:
+def _gpus(node: str, stock: Stock, reports: dict[str, str]) -> Iterator[GpuView]:
     parts: dict[str, list[Item]] = defaultdict(list)
     for item in stock.items:
         parts[item.device.gpu].append(item)
-    missing = withdrawn(stock.items, faults)
+    missing = withdrawn(stock.items, reports)
     yield from (GpuView(node, name, "withdrawn", why) for name, why in missing.items() if name not in parts)
     for name, items in parts.items():
         first = items[0].device
         on_demand, product = first.attribute("migOnDemand"), first.attribute("productName") or ""
-        health, why = _health(items, faults.get(name, ""))
+        health, why = _health(items, reports.get(name, ""))
         if name in missing:
             health, why = "faulty", missing[name]
         # A static layout does not tell how many slices it leaves free.
@@ -96,9 +96,9 @@ def _health(items: Sequence[Item], reported: str) -> tuple[Health, str]:
     holds = [hold for hold in _HOLDS if own + hold in taints]
     faults = [each.removeprefix(own) for each in taints if each.startswith(own)]
     if set(faults) - set(holds):
-        return "faulty", "; ".join([*holds, reported]) if reported else ", ".join(faults)
+        return "faulty", ", ".join(faults) + (f" ({reported})" if reported else "")
     if holds:
-        return holds[0], ""
+        return holds[0], "" if reported == holds[0] else reported
     return ("tainted", ", ".join(taints)) if taints else ("healthy", "")
 
 

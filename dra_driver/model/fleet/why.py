@@ -8,7 +8,7 @@ from msgspec import Struct
 from dra_driver.model.fleet import wants
 from dra_driver.model.fleet.objects import Claim, Pod, Snapshot
 from dra_driver.model.fleet.obstacles import KINDS, Kind, listing, obstacle
-from dra_driver.model.fleet.reports import open_faults
+from dra_driver.model.fleet.reports import open_reports
 from dra_driver.model.fleet.stock import Stock, stocks
 from dra_driver.model.fleet.view import withdrawn
 from dra_driver.model.fleet.wants import Choice
@@ -50,7 +50,7 @@ class Explainer:
         self._snapshot = snapshot
         self._classes = {each.metadata.name: each for each in snapshot.classes}
         self._claims = {(each.metadata.namespace, each.metadata.name): each for each in snapshot.claims}
-        self._faults = open_faults(snapshot.events)
+        self._reports = open_reports(snapshot.events)
         serving = {each.spec.node_name for each in snapshot.slices if each.spec.driver == snapshot.driver}
         self._stocks = {node: stock for node, stock in stocks(snapshot).items() if node in serving}
 
@@ -146,7 +146,7 @@ class Explainer:
     def _nearest(self, pod: Pod, choices: Sequence[Choice], allowed: dict[str, Stock]) -> _Verdict:
         found = []
         for node, stock in allowed.items():
-            found.append(obstacle(node, stock, choices, self._faults.get(node, {})))
+            found.append(obstacle(node, stock, choices, self._reports.get(node, {})))
             if found[-1].kind == "fits":
                 break
         nearest = min(found, key=lambda each: KINDS.index(each.kind))
@@ -164,7 +164,7 @@ class Explainer:
         absent = [
             f"{gpu} on {node} is withdrawn ({why})"
             for node, stock in allowed.items()
-            for gpu, why in withdrawn(stock.items, self._faults.get(node, {})).items()
+            for gpu, why in withdrawn(stock.items, self._reports.get(node, {})).items()
         ]
         if not absent:
             return kind, f"waits because {detail}"
