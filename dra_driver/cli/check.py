@@ -95,7 +95,7 @@ def _on_gpus(config: Config, layouts: list[_Layout], gpus: str) -> bool:
         forecasts = _forecast(gpus, config, entries)
         show.refuse_unknown_profiles(forecasts, source)
         show.draw_layouts(forecasts)
-        failed |= show.complain(forecasts, source)
+        failed |= show.complain(forecasts, source, entries)
     return failed
 
 

@@ -6,7 +6,9 @@ import click
 
 from dra_driver.cli.pictures import picture
 from dra_driver.model.document import Document
+from dra_driver.model.entries import Entry
 from dra_driver.model.errors import DriverError
+from dra_driver.model.policy import unmatched
 from dra_driver.node.survey import Forecast
 
 
@@ -19,7 +21,7 @@ def refuse_unknown_profiles(forecasts: Sequence[Forecast], source: Document) -> 
             raise DriverError(f"{source.where(verdict.place)}: {each.now.slot.title}: {verdict.error}")
 
 
-def complain(forecasts: Sequence[Forecast], source: Document) -> bool:
+def complain(forecasts: Sequence[Forecast], source: Document, entries: Sequence[Entry]) -> bool:
     """Prints each distinct error and warning once. Returns whether there was an error."""
     gpus: dict[tuple[str, str, str, str], list[str]] = {}
     for facts in (each.now for each in forecasts):
@@ -30,6 +32,8 @@ def complain(forecasts: Sequence[Forecast], source: Document) -> bool:
                 gpus.setdefault((level, where, model, text), []).append(facts.slot.name)
     for (level, where, model, text), names in gpus.items():
         click.echo(f"{level}: {where}: {', '.join(names)} {model}: {text}", err=True)
+    for warning in unmatched(entries, (each.now.slot for each in forecasts)):
+        click.echo(f"warning: {source.name}: {warning}", err=True)
     return any(level == "error" for level, *_ in gpus)
 
 

@@ -59,7 +59,7 @@ def inspect(
     finally:
         nvml.close()
     show.refuse_unknown_profiles(forecasts, source)
-    show.complain(forecasts, source)
+    show.complain(forecasts, source, entries)
     if silent:
         click.echo(f"warning: NVML cannot read {silent} of this node's GPUs", err=True)
     offers = [

@@ -32,6 +32,8 @@ def resolve(root: Path, path: str) -> Path | None:
     here, links = root, 0
     while pending:
         part = pending.pop()
+        if part in ("", "."):
+            continue
         if part == "..":
             here = here if here == root else here.parent
         elif not os.path.islink(here / part):  # noqa: PTH114 (Path's raises on a closed folder)

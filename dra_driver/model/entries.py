@@ -80,6 +80,8 @@ def _rule(written: EntryFormat, place: str, default_mode: Mode | None) -> Rule:
         mode = (
             _MODES.get(text) or _MODES[choice(text, ("true", "false", "on-demand"), f"{place}.mig-enabled")]
         )
+    if written.exclude and default_mode:
+        raise Invalid(place, "on-demand, shared and exclude are for the admin's config file")
     if written.exclude:
         if mode in ("static", "on-demand") or written.mig_devices or written.mig_profiles or written.shared:
             raise Invalid(f"{place}.exclude", "an excluded GPU is left alone: remove the MIG keys and shared")

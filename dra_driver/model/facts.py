@@ -48,6 +48,8 @@ class GpuFacts(Struct, frozen=True):
     orders: Orders = Orders()
     holds: tuple[Hold, ...] = ()
     """From outside the GPU's own orders and records."""
+    mode_refused: float | None = None
+    """Since when NVML has refused to switch MIG mode, on the monotonic clock."""
     damage: str = ""
     """Which of the GPU's own records cannot be read, if any."""
     progress: Progress = Progress()

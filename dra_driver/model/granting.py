@@ -77,6 +77,9 @@ def _with_layouts(
         layout = next(layouts, None)
         if layout and (each not in whole or each.admin):
             raise DriverError(f"{each.device.name}: a MigLayout needs a whole GPU, without adminAccess")
+        for entry in layout.entries if layout else ():
+            if beyond := [i for i in entry.devices or () if isinstance(i, int) and i >= len(whole)]:
+                raise DriverError(f"{entry.place}.devices: the claim has no GPU {beyond[0]}; 0 is its first")
         laid_out.append(_with_layout(each, layout, whole.index(each), gpus[each.gpu]) if layout else each)
     return laid_out
 

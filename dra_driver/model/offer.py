@@ -49,6 +49,18 @@ def _wants_shared(facts: GpuFacts, gpu: Gpu, features: Features) -> bool:
     return is_shared(facts.verdict.rule or facts.regime.rule, gpu, features)
 
 
+def staying_under(wanted: Regime, facts: GpuFacts, gpu: Gpu) -> set[str]:
+    """The names of the devices that a claim could still be given once `wanted` is in force."""
+    names = {device.name for device in devices_under(wanted, gpu, facts.slot.name)}
+    if wanted.rule.mode == "on-demand" and facts.regime.rule.mode == "as-found":
+        # They would count as made by hand. One that a claim has prepared needs no more of the driver.
+        names -= {
+            device.name for device in devices_under(facts.regime, gpu, facts.slot.name) if device.placement
+        }
+        names |= {grant.device.name for grant in facts.claims.holding(facts.slot.uuid)}
+    return names
+
+
 def regime_in_force(facts: GpuFacts) -> Regime:
     """While NVIDIA's MIG manager owns the layout, what it made is what there is."""
     if any(hold.reason == "mig-manager" for hold in facts.holds):
@@ -62,7 +74,7 @@ def offer(facts: GpuFacts, features: Features, evict: Collection[str] = ()) -> G
         return None
     regime = regime_in_force(facts)
     wanted = wanted_regime(facts, gpu, features) if regime is facts.regime else regime
-    staying = {device.name for device in devices_under(wanted, gpu, facts.slot.name)}
+    staying = staying_under(wanted, facts, gpu)
     devices = [
         _offered(device, facts, gpu, features, evict, stays=device.name in staying)
         for device in devices_under(regime, gpu, facts.slot.name)
@@ -110,6 +122,8 @@ def _offered(
         reasons.append("it is not in the new layout")
     if not device.on_demand and not exists(device, gpu):
         reasons.append("the layout has not been applied yet")
+    if device.on_demand and facts.mode_refused and (device.placement is not None) != gpu.mig:
+        reasons.append("NVML refuses to switch MIG mode: something outside Kubernetes holds the GPU")
     if device.on_demand and (frozen := freezing(holds)):
         reasons.append(frozen.detail)
     return Offered(device, faults, taints, reasons[0] if reasons else "")

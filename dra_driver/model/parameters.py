@@ -45,7 +45,7 @@ def parse_parameters(data: object, place: str) -> Parameters:
 def _mig_layout(written: _MigLayoutFormat, place: str) -> MigLayout:
     entries = parse_entries(written.layouts, f"{place}.layouts", default_mode="static")
     for entry in entries:
-        if entry.rule.mode == "on-demand" or entry.rule.shared or entry.rule.exclude:
+        if entry.rule.mode == "on-demand" or entry.rule.shared:
             raise Invalid(entry.place, "on-demand, shared and exclude are for the admin's config file")
     return MigLayout(entries)
 

@@ -21,7 +21,7 @@ def regime_for(rule: Rule, gpu: Gpu, current: Regime) -> Regime:
     standing = {placement.site for placement in gpu.placements}
     layout = current.layout
     if rule.mode == "on-demand":
-        layout += tuple(placement for placement in current.former if placement.site in standing)
+        layout = tuple(placement for placement in (*layout, *current.former) if placement.site in standing)
     elif (rule.mode, rule.counts) != (current.rule.mode, current.rule.counts):
         layout = place(gpu.profiles, rule.counts, gpu.placements)
     going = standing - {placement.site for placement in layout}

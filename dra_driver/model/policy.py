@@ -1,6 +1,7 @@
 """Expands a layout's entries to one independent rule per GPU."""
 
 import copy
+from collections.abc import Iterable
 from itertools import combinations
 
 from msgspec import Struct, structs
@@ -9,6 +10,7 @@ from dra_driver.model.entries import Entry, Rule
 from dra_driver.model.gpu import Gpu
 from dra_driver.model.placement import Counts, LayoutError, UnknownProfile, find_profile, place
 from dra_driver.model.profiles import parse_profile
+from dra_driver.model.slots import Slot
 
 _CATCH_ALL, _FILTERED, _LISTED = range(3)
 
@@ -43,6 +45,16 @@ def verdict_for(entries: tuple[Entry, ...], gpu: Gpu, index: int) -> Verdict:
         error_text = f"{places} match it equally well and disagree. Narrow one of them."
         return Verdict(error=error_text, place=list(rules.values())[-1].place)
     return Verdict(next(iter(rules)))
+
+
+def unmatched(entries: Iterable[Entry], slots: Iterable[Slot]) -> list[str]:
+    """Warnings for what an entry lists and the node lacks. A slip there leaves a GPU to the catch-all."""
+    known = {name for slot in slots for name in (slot.index, slot.uuid.lower(), slot.pci_bus_id)}
+    return [
+        f"{entry.place}.devices: no GPU here is {', '.join(map(str, absent))}"
+        for entry in entries
+        if not entry.filters and (absent := [name for name in entry.devices or () if name not in known])
+    ]
 
 
 def place_of_profile(entry: Entry, instance: str) -> str:
@@ -89,6 +101,8 @@ def _fitted(entry: Entry, gpu: Gpu, specificity: int) -> Rule:
         if rule.mode in ("static", "on-demand") and specificity != _CATCH_ALL:
             raise LayoutError("it has no MIG")
         return Rule(shared=rule.shared, exclude=rule.exclude)
+    if rule.mode in ("static", "on-demand") and not gpu.profiles:
+        raise LayoutError("NVML lists no MIG profiles for it, which needs root and a recent NVIDIA driver")
     if entry.generated:
         rule = structs.replace(rule, counts=_generated_counts(entry.generated, gpu))
     for name in rule.profiles:

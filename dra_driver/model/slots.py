@@ -45,7 +45,7 @@ class Slot(Struct, frozen=True):
 
 
 def in_pci_order(present: Collection[Sighting], count: int, on_bus: Collection[str]) -> list[Sighting]:
-    """NVML's indexes close the gap that a missing GPU leaves. The config's are in PCI order, and keep it."""
+    """NVML's indexes close the gap of a GPU that is missing or bound to vfio. The config's keep it."""
     if count >= len(on_bus):
         return list(present)
     order = sorted({*on_bus, *(each.pci_bus_id for each in present)})

@@ -18,6 +18,7 @@ OFFER_FACTS = (
     "slot",
     "gpu",
     "verdict",
+    "mode_refused",
     "regime",
     "health",
     "orders",

@@ -17,7 +17,7 @@ from dra_driver.model.holds import freezing
 from dra_driver.model.placement import fits
 from dra_driver.model.plan import plan
 from dra_driver.model.sharing_plan import freezing_settings
-from dra_driver.model.steps import Create, Destroy, Step, describe
+from dra_driver.model.steps import Create, Destroy, SetMigMode, Step, describe
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.sharing import Sharing
@@ -109,10 +109,14 @@ class Converger:
                 except DriverError as error:
                     with suppress(DriverError):
                         gpu = self.read(uuid)
+                    if isinstance(error, NvmlRefused) and SetMigMode(not gpu.mig) in steps:
+                        self._board.post_gpu(uuid, mode_refused=facts.mode_refused or time.monotonic())
                     if isinstance(error, StillStanding):
                         self._sharing.bring_up(tuned, gpu, deadline)
                     raise
                 gpu = self.read(uuid)
+                if any(isinstance(step, SetMigMode) for step in steps):
+                    self._board.post_gpu(uuid, mode_refused=None)
             self._sharing.bring_up(tuned, gpu, deadline)
             self._forget_removed_layout(facts, gpu)
             return gpu

@@ -35,7 +35,7 @@ class GpuCrew:
         self._last_read = 0.0
         self._watch_loop = Loop("watch", self._watch, gpu=slot.name)
         self._tend_loop = Loop("tend", self._tend, gpu=slot.name)
-        facts = ("verdict", "holds", "orders", "health", "features", "config", "damage")
+        facts = ("verdict", "holds", "orders", "health", "features", "config", "damage", "mode_refused")
         board.listen(self._tend_loop.wake, facts, slot.uuid)
         loops.start(self._watch_loop)
         loops.start(self._tend_loop)

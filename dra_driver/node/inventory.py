@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import structlog
@@ -142,10 +142,11 @@ class Inventory:
         self.crew_looked()
 
     def _take_in(self, scanned: Scanned, bound: list[str], *, is_routine: bool) -> None:
-        sightings = in_pci_order(scanned.gpus, scanned.count, bound)
+        on_bus = self._host.pci_gpus()
+        sightings = in_pci_order(scanned.gpus, scanned.count, on_bus)
         known = [facts.slot for facts in self._board.gpus.values() if not facts.slot.is_unseen]
         slots = assign(known or self._from_claims(sightings), sightings)
-        unseen = _unseen(slots, bound)
+        unseen = _unseen(slots, bound, on_bus)
         self._unsaved |= set(slots) != set(known)
         for uuid in self._board.gpus.keys() - {slot.uuid for slot in (*slots, *unseen)}:
             self._dismiss(uuid)
@@ -210,13 +211,13 @@ class Inventory:
                     crew.refresh()
 
 
-def _unseen(slots: tuple[Slot, ...], bound: list[str]) -> list[Slot]:
+def _unseen(slots: tuple[Slot, ...], bound: list[str], on_bus: Iterable[str]) -> list[Slot]:
     """Each gets the index of its place on the bus, if that is free, so that the config can exclude it."""
     addresses, indexes = {slot.pci_bus_id for slot in slots}, {slot.index for slot in slots}
     return [
         replace(Slot.unseen(address), index=-1 if index in indexes else index)
-        for index, address in enumerate(sorted({*bound, *addresses}))
-        if address not in addresses
+        for index, address in enumerate(sorted({*on_bus, *addresses}))
+        if address in bound and address not in addresses
     ]
 
 

@@ -105,10 +105,11 @@ class Preparer:
             known
             and stored
             and stored.stage != "released"
+            and not self._releaser.has_lost_a_gpu(known)
             and claim.is_recorded_in(known, self._pool.driver, self._pool.node)
         ):
             return list(known.gpus)
-        if known and not self._releaser.collect(ref.uid, attempts.deadline):
+        if known and not self._releaser.collect(ref.uid, attempts.deadline, to_prepare_anew=True):
             raise TransientError(f"what the claim had before ({', '.join(known.devices)}) is not free yet")
         if not self._board.node.leading:
             self._ledger.recall_all()

@@ -10,6 +10,7 @@ from dra_driver.cluster.slices import Slices
 from dra_driver.model.errors import TransientError
 from dra_driver.model.facts import Features
 from dra_driver.model.offer import GpuOffer
+from dra_driver.model.policy import unmatched
 from dra_driver.model.sharing_offer import asks_to_share, why_unshared
 from dra_driver.model.slice_diff import diff, same_content
 from dra_driver.model.slices import Json, Pool, render
@@ -127,6 +128,10 @@ class Publisher:
         rules = [facts.verdict.rule for facts in self._board.gpus.values() if facts.verdict.rule]
         self._notices.say(
             "on-demand", on_demand_warning(features) if any(r.mode == "on-demand" for r in rules) else ""
+        )
+        slots = [facts.slot for facts in self._board.gpus.values()]
+        self._notices.say(
+            "unmatched", "; ".join(unmatched(self._board.node.entries or (), slots) if slots else ())
         )
         reasons = {
             why_unshared(features, facts.gpu)

@@ -1,19 +1,23 @@
 """The end of a claim: when its hardware may be taken back, and taking it back."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from dra_driver.cluster.claims import Claims
 from dra_driver.hardware import containers
+from dra_driver.hardware.nvml.client import NvmlRefused
 from dra_driver.model.claims import ClaimRecord, ClaimRef, Unreadable
+from dra_driver.model.devices import Device
 from dra_driver.model.errors import DriverError
 from dra_driver.model.holds import freezing
 from dra_driver.model.sharing_plan import freezing_settings
 from dra_driver.model.slices import Pool
+from dra_driver.model.slots import slot_of
 from dra_driver.node.board import Board
 from dra_driver.node.converge import Converger, StillStanding, across
 from dra_driver.node.ledger import Ledger
@@ -78,14 +82,27 @@ class Releaser:
                 log.warning("not undone yet; will retry", claim=str(record.claim), gpu=name, error=str(error))
         if not failed:
             self._ledger.claims.remove(stored)
-        elif len(failed) < len(record.gpus):
-            rest = ClaimRecord.of(record.claim, (grant for grant in record.grants if grant.gpu in failed))
+        elif (rest := self._left_to_undo(record, failed)).grants != record.grants:
             self._ledger.claims.write(rest, "released", replacing=stored)
         for uuid in record.gpus:
             self._board.post_gpu(uuid, claims=self._ledger.claims.of_gpu(uuid))
         return not failed
 
-    def collect(self, uid: str, deadline: float) -> bool:
+    def _left_to_undo(self, record: ClaimRecord, failed: Mapping[str, object]) -> ClaimRecord:
+        """A place that has been emptied is given up, or what someone later makes there would be destroyed."""
+        grants = []
+        for grant in (grant for grant in record.grants if grant.gpu in failed):
+            gpu = self._board.gpus[grant.gpu].gpu
+            was_read = gpu is not None and isinstance(failed[grant.gpu], NvmlRefused | StillStanding)
+            if gpu and was_read and grant.device.on_demand and grant.needs_mig:
+                standing = {placement.site for placement in gpu.placements}
+                left = tuple(placement for placement in grant.placements if placement.site in standing)
+                if left != grant.placements:
+                    grant = replace(grant, device=Device(grant.device.name, on_demand=True), layout=left)
+            grants.append(grant)
+        return ClaimRecord.of(record.claim, grants)
+
+    def collect(self, uid: str, deadline: float, *, to_prepare_anew: bool = False) -> bool:
         """Releases a claim that is over, though the kubelet has not said so or said it too early."""
         with self.locked(uid, deadline) as stored:
             if stored is None:
@@ -94,10 +111,21 @@ class Releaser:
             if isinstance(record, Unreadable) or self._is_frozen(record):
                 return False
             if stored.stage != "released":
-                if not self._is_over(record, ended=stored.stage == "ended") or self.container_runs(uid):
+                is_void = to_prepare_anew and self.has_lost_a_gpu(record)
+                if not (
+                    is_void or self._is_over(record, ended=stored.stage == "ended")
+                ) or self.container_runs(uid):
                     return False
                 log.info("collected", claim=str(record.claim), devices=record.devices)
             return self.release(stored, deadline)
+
+    def has_lost_a_gpu(self, record: ClaimRecord) -> bool:
+        """Whether another board has taken the place, and the name, of one of the claim's GPUs."""
+        gpus = self._board.gpus
+        return any(
+            grant.gpu not in gpus and slot_of(grant.device.name, (facts.slot for facts in gpus.values()))
+            for grant in record.grants
+        )
 
     def container_runs(self, uid: str) -> bool:
         return containers.runs(self._processes, uid)

@@ -58,7 +58,7 @@ def survey(
         is_this_node = {slot.uuid for slot in recorded} & {each.uuid for each in scanned.gpus}
         bound = [address for address, driver in host.pci_gpus().items() if driver == "nvidia"]
         for slot in assign(
-            recorded if is_this_node else (), in_pci_order(scanned.gpus, scanned.count, bound)
+            recorded if is_this_node else (), in_pci_order(scanned.gpus, scanned.count, host.pci_gpus())
         ):
             board.add(ledger.recall(slot))
         examiner = Examiner(board, ledger, host, nvml, XidIntake(board, ledger, host, switches), switches)

@@ -26,6 +26,7 @@ log = structlog.get_logger()
 BINDING_DELAY = 2.0
 _WHILE_WITHDRAWING = 0.2
 _WHILE_BUSY = 0.5
+_AFTER_REFUSED_MODE = 60.0
 _TIMEOUT = 120.0
 
 
@@ -72,7 +73,20 @@ class Tender:
             # A layout that cannot be restored may still be replaced.
             if self._facts.gpu is None or self._facts.verdict.rule in (None, self._facts.regime.rule):
                 raise
-        return min(filter(None, (next_reset, self._follow_rule(), self.stale and 5.0)), default=None)
+        waits = next_reset, self._follow_rule(), self._reconsider_mode(), self.stale and 5.0
+        return min(filter(None, waits), default=None)
+
+    def _reconsider_mode(self) -> float | None:
+        """Only a claim can show that the mode switches again, so the devices return when it is likely to."""
+        refused = self._facts.mode_refused
+        if refused is None:
+            return None
+        if (wait := refused + _AFTER_REFUSED_MODE - time.monotonic()) > 0:
+            return wait
+        if self._nvml.processes(self._uuid):
+            return _AFTER_REFUSED_MODE / 6
+        self._board.post_gpu(self._uuid, mode_refused=None)
+        return None
 
     def _restore(self) -> None:
         facts = self._facts

@@ -189,6 +189,12 @@ class Rig:
         self.slices = render(p.offers.current(), FEATURES, p.pool)
         p.board.post(listed=frozenset(self.listed))
 
+    def look(self):
+        """As a poll that notices a change made from outside."""
+        for tender in self._tenders:
+            tender.stale = True
+        self.settle()
+
     def settle(self):
         before = None
         for _ in range(20):

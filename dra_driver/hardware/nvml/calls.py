@@ -27,10 +27,12 @@ class Refused(Exception):
 
 def optional(function: str, *args: object) -> Any:
     """The result, or None where this GPU, NVIDIA driver or pynvml does not have the call."""
-    if not hasattr(pynvml, function):
-        return None
+    return if_it_can_tell(getattr(pynvml, function), *args) if hasattr(pynvml, function) else None
+
+
+def if_it_can_tell(function: Callable[..., Any], *args: object) -> Any:
     try:
-        return getattr(pynvml, function)(*args)
+        return function(*args)
     except pynvml.NVMLError as error:
         if error.value in _CANNOT_TELL:
             return None

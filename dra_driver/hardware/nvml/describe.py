@@ -2,7 +2,7 @@
 
 import pynvml
 
-from dra_driver.hardware.nvml.calls import Handle, listed, optional
+from dra_driver.hardware.nvml.calls import Handle, if_it_can_tell, listed, optional
 from dra_driver.model.gpu import NVSWITCH, Gpu, Profile
 from dra_driver.model.profiles import profile_name
 from dra_driver.model.slots import Sighting
@@ -107,7 +107,8 @@ def _profiles(handle: Handle, total_bytes: int) -> tuple[Profile, ...]:
         info = optional("nvmlDeviceGetGpuInstanceProfileInfo", handle, kind)
         if info is None:
             continue
-        placements = listed(
+        placements = if_it_can_tell(
+            listed,
             pynvml.nvmlDeviceGetGpuInstancePossiblePlacements,
             pynvml.c_nvmlGpuInstancePlacement_t,
             _MAX_PLACEMENTS,
