@@ -2,6 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import grpc
 
@@ -31,45 +34,45 @@ class Plugin:
         self._on_registration = on_registration
         self._health = health_service
         self._closing = threading.Event()
-        self._dra = SocketServer(
-            paths.dra, [dra.handler(), *health_service.handlers(self._closing)], _DRA_THREADS
-        )
-        try:
-            # A server of its own: GetInfo has one second, however many prepares are waiting.
-            self._registration = SocketServer(paths.registration, [self._handler()], 2)
-        except BaseException:
-            self._dra.stop(0)
-            raise
+        self._paths = paths
+        # One server, since each wakes five times a second when idle.
+        handlers = [dra.handler(), *health_service.handlers(self._closing), self._handler()]
+        self._server = SocketServer([paths.dra, paths.registration], handlers, _DRA_THREADS)
 
     @property
     def in_place(self) -> bool:
-        return self._dra.in_place and self._registration.in_place
+        return self.has_dra_socket and self._server.in_place(self._paths.registration)
 
     @property
     def has_dra_socket(self) -> bool:
-        return self._dra.in_place
+        return self._server.in_place(self._paths.dra)
 
     def stop(self, grace: float) -> None:
         """Deregisters, then lets the calls under way finish."""
-        self._registration.unlink()
-        self._registration.stop(0)
+        self._server.unlink(self._paths.registration)
         self._closing.set()
         self._health.changed()
-        self._dra.stop(grace)
+        self._server.stop(grace)
 
     def _handler(self) -> grpc.GenericRpcHandler:
+        # Threads of its own: GetInfo has one second, however many prepares are waiting.
+        threads = ThreadPoolExecutor(2, "registration")
+
+        def method(
+            call: Callable[..., Any], request: Any, response: Any
+        ) -> "grpc.RpcMethodHandler[Any, Any]":
+            behaviour: Any = partial(call)
+            behaviour.experimental_thread_pool = threads
+            return grpc.unary_unary_rpc_method_handler(
+                behaviour, request.FromString, response.SerializeToString
+            )
+
         return grpc.method_handlers_generic_handler(
             "pluginregistration.Registration",
             {
-                "GetInfo": grpc.unary_unary_rpc_method_handler(
-                    lambda request, context: self._info,
-                    wire.InfoRequest.FromString,
-                    wire.PluginInfo.SerializeToString,
-                ),
-                "NotifyRegistrationStatus": grpc.unary_unary_rpc_method_handler(
-                    self._notify,
-                    wire.RegistrationStatus.FromString,
-                    wire.RegistrationStatusResponse.SerializeToString,
+                "GetInfo": method(lambda request, context: self._info, wire.InfoRequest, wire.PluginInfo),
+                "NotifyRegistrationStatus": method(
+                    self._notify, wire.RegistrationStatus, wire.RegistrationStatusResponse
                 ),
             },
         )

@@ -52,40 +52,49 @@ def answers(path: Path) -> bool:
 
 
 class SocketServer:
-    """gRPC unlinks whatever is at its path, on binding and on stopping, so it gets a path of its own."""
+    """One gRPC server on several sockets, which appear in the order given.
 
-    def __init__(self, path: Path, handlers: Sequence[grpc.GenericRpcHandler], threads: int) -> None:
-        self._path = path
-        self._server = grpc.server(ThreadPoolExecutor(threads, f"grpc-{path.stem[:8]}"), list(handlers))
-        # The kubelet ignores names that start with a dot. A fixed one replaces what a killed start left.
-        hidden = path.with_name(f".{hashlib.sha256(path.name.encode()).hexdigest()[:6]}")
+    gRPC unlinks whatever is at its path, on binding and on stopping, so it gets paths of its own.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], handlers: Sequence[grpc.GenericRpcHandler], threads: int
+    ) -> None:
+        self._server = grpc.server(ThreadPoolExecutor(threads, "grpc"), list(handlers))
+        self._identities: dict[Path, int | None] = {}
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._server.add_insecure_port(f"unix:{hidden}")
+            for path in paths:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._server.add_insecure_port(f"unix:{_hidden(path)}")
             self._server.start()
-            hidden.chmod(0o600)
-            self._identity = _identity(hidden)
-            # Removal is what makes the kubelet forget a killed instance of the same name.
-            path.unlink(missing_ok=True)
-            hidden.rename(path)
+            for path in paths:
+                _hidden(path).chmod(0o600)
+                self._identities[path] = _identity(_hidden(path))
+                # Removal is what makes the kubelet forget a killed instance of the same name.
+                path.unlink(missing_ok=True)
+                _hidden(path).rename(path)
         except (OSError, RuntimeError) as error:
-            self._server.stop(0)
-            raise DriverError(
-                f"cannot listen on {path}: {getattr(error, 'strerror', 'gRPC cannot bind')}"
-            ) from None
+            self.stop(0)
+            cause = getattr(error, "strerror", "gRPC cannot bind")
+            raise DriverError(f"cannot listen on {path}: {cause}") from None
 
-    @property
-    def in_place(self) -> bool:
-        return _identity(self._path) == self._identity
+    def in_place(self, path: Path) -> bool:
+        return _identity(path) == self._identities[path]
 
-    def unlink(self) -> None:
-        if self.in_place:
+    def unlink(self, path: Path) -> None:
+        if self.in_place(path):
             with suppress(OSError):
-                self._path.unlink()
+                path.unlink()
 
     def stop(self, grace: float) -> None:
         self._server.stop(grace).wait()
-        self.unlink()
+        for path in self._identities:
+            self.unlink(path)
+
+
+def _hidden(path: Path) -> Path:
+    """The kubelet ignores names that start with a dot. A fixed one replaces what a killed start left."""
+    return path.with_name(f".{hashlib.sha256(path.name.encode()).hexdigest()[:6]}")
 
 
 def _identity(path: Path) -> int | None:

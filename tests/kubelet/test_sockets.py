@@ -31,9 +31,9 @@ def test_a_dead_instances_registration_is_found_from_its_dra_socket(instance):
 
 def test_a_server_that_stops_leaves_its_successors_socket(short_tmp):
     path = short_tmp / "dra.sock"
-    first = SocketServer(path, [], 1)
-    second = SocketServer(path, [], 1)
-    assert (first.in_place, second.in_place) == (False, True)
+    first = SocketServer([path], [], 1)
+    second = SocketServer([path], [], 1)
+    assert (first.in_place(path), second.in_place(path)) == (False, True)
 
     first.stop(0)
     assert answers(path)
