@@ -1,5 +1,6 @@
 """`gpu-dra run`."""
 
+import gc
 import os
 import signal
 import sys
@@ -107,12 +108,16 @@ def run(**given: Any) -> None:
     nvml = flags.nvml(host, flags.state / "locks")
     # NVML starts up while the slow imports below are done.
     nvml.start()
+    # Imports make no garbage, and what they make need never be scanned again.
+    gc.disable()
     logs.configure(flags.log_format, flags.log_level)
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from dra_driver.cli.daemon import Daemon
 
     daemon = Daemon(flags, host, nvml)
+    gc.freeze()
+    gc.enable()
     # A pipe wakes the main thread whichever thread the signal lands on.
     signals, notifier = os.pipe()
     os.set_blocking(notifier, False)
