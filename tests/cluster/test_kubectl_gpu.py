@@ -1,0 +1,270 @@
+"""`kubectl gpu` against the real scheduler, and the other ways to see who holds a GPU."""
+
+import json
+import os
+import re
+
+import pytest
+
+from dra_driver.sim.control import Simulation
+from tests.support import objects
+from tests.support.device_plugin import RESOURCE, DevicePlugin
+from tests.support.driver import GPU_DRA
+from tests.support.objects import mig_request, parameters, request
+from tests.support.release import release as release
+from tests.support.scenarios import QUICK, config, gpu, on_demand, static
+from tests.support.waiting import eventually
+
+ON_PATH = {"PATH": f"{GPU_DRA.parent}:{os.environ['PATH']}"}
+ATTRIBUTES = "device.attributes['gpu.nvidia.com']"
+
+
+def kubectl_gpu(node, *words, check=True):
+    return node.run("kubectl", "gpu", *words, env=ON_PATH, check=check)
+
+
+def assert_why(node, ns, expected):
+    """`expected` has each pod's cause, and then words of its sentence."""
+    __tracebackhide__ = True
+    answers = json.loads(kubectl_gpu(node, "why", "-n", ns.name, "-o", "json", *expected).stdout)["pods"]
+    wrong = [
+        answer
+        for answer, (cause, *words) in zip(answers, expected.values(), strict=True)
+        if answer["cause"] != cause or not all(word in answer["sentence"] for word in words)
+    ]
+    assert not wrong, json.dumps(wrong, indent=1)
+
+
+def wait_refused(node, pod):
+    eventually(lambda: node.get(pod)["status"]["conditions"][0]["status"] == "False", what="a refusal")
+
+
+def test_why_names_each_cause_and_the_fleet_shows_the_holders(node, ns, driver, tmp_path):
+    sim = Simulation.create(tmp_path / "gpus", "2xH100-80GB,3xT4")
+    entries = on_demand([0], "1g.10gb", "3g.40gb", "7g.80gb"), static({"2g.20gb": 2}, [1])
+    running = driver(sim, config(*entries), [*QUICK, "--http-endpoint", ":8080"])
+    eventually(lambda: len(node.offered()) == 16)
+    sim.recovery_action(3, "reset")
+    running.cli("cordon", "gpu-4")
+    # One small partition in each half of gpu-0 leaves room for a large one, but no place.
+    ends = ns.claim("ends", mig_request("1g.10gb", count=2))
+    node.allocate(ends, "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-6")
+    holders = [ns.pod("ends", ends), ns.gpu_pod("holder", request(where={"index": 2}))]
+    misconfigured = [parameters({"apiVersion": "gpu-dra/v1", "kind": "Nonsense"})]
+    unprepared = ns.gpu_pod("unprepared", mig_request("2g.20gb"), config=misconfigured)
+    absent = [{"name": "absent", "configMap": {"name": "absent"}}]
+    starting = objects.pod("starting", ns.template("starting", mig_request("2g.20gb")), volumes=absent)
+    starting["spec"]["containers"][0]["volumeMounts"] = [{"name": "absent", "mountPath": "/absent"}]
+    starting = ns.apply(starting)
+    for pod in holders:
+        node.wait_running(pod)
+    ended = ns.gpu_pod("ended", mig_request("1g.10gb"), command=["true"], restartPolicy="Never")
+    node.wait_finished(ended)
+    eventually(
+        lambda: (
+            not node.exists(
+                "ResourceClaim",
+                node.get(ended)["status"]["resourceClaimStatuses"][0]["resourceClaimName"],
+                ns.name,
+            )
+        )
+    )
+    eventually(lambda: node.get(starting)["spec"]["nodeName"])
+    node.wait_event(unprepared, "FailedPrepareDynamicResources")
+    node.wait_event(node.get("Node", node.name), "GPUFault")
+    eventually(lambda: not {"gpu-3", "gpu-4"} & node.offered())
+
+    same_gpu = [{"matchAttribute": "gpu.nvidia.com/parentUUID"}]
+    huge = "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('1Ti')) >= 0"
+    waiting = [
+        ns.gpu_pod("taken", request(where={"index": 2})),
+        ns.gpu_pod("tolerant", request(where={"index": 2}, tolerations=[{"operator": "Exists"}])),
+        ns.gpu_pod("overlapped", mig_request("7g.80gb")),
+        ns.gpu_pod("faulty", request(where={"index": 3})),
+        ns.gpu_pod("cordoned", request(where={"index": 4})),
+        ns.gpu_pod("fragmented", mig_request("3g.40gb")),
+        ns.gpu_pod("no-profile", mig_request("4g.40gb")),
+        ns.gpu_pod("huge", request(cel=huge)),
+        ns.gpu_pod("too-many", mig_request("2g.20gb", count=3)),
+        ns.gpu_pod("apart", mig_request("1g.10gb", "a"), mig_request("2g.20gb", "b"), constraints=same_gpu),
+        ns.gpu_pod("no-class", request(device_class="absent.example.com")),
+        ns.gpu_pod("broken", request(cel=f"{ATTRIBUTES}.absent == 1")),
+        ns.gpu_pod("exotic", request(cel=f"{ATTRIBUTES}.?absent.orValue(0) == 1")),
+        ns.gpu_pod("no-node", nodeSelector={"zone": "elsewhere"}),
+        ns.gpu_pod("no-cpu", mig_request("1g.10gb"), limits={"cpu": "10000"}),
+        ns.gpu_pod("gated", schedulingGates=[{"name": "example.com/queue"}]),
+        ns.pod("extended", limits={"nvidia.com/gpu": "1"}),
+        ns.pod("unserved", limits={"nvidia.com/mig-1g.10gb": "1"}),
+    ]
+    ns.pod("no-claim", objects.claim("absent"))
+    ns.pod("no-template", objects.template("absent"))
+    ns.pod("bypass", ns.claim("unreserved"), nodeName=node.name)
+    ns.pod("plain", nodeSelector={"zone": "elsewhere"})
+    for pod in waiting:
+        wait_refused(node, pod)
+    for name in ("broken", "no-cpu"):
+        word = "CEL runtime error" if name == "broken" else "Insufficient cpu"
+        eventually(lambda n=name, w=word: w in str(node.get("Pod", n, ns.name)["status"]), what=word)
+    templated = [pod for pod in waiting if pod["spec"].get("resourceClaims")]
+    eventually(lambda: all(map(node.claims, templated)), what="the templates' claims")
+
+    assert_why(
+        node,
+        ns,
+        {
+            "holder": ("has-devices", "gpu-2 on gpu-node"),
+            "starting": ("starting", "gpu-1-mig-2g20gb"),
+            "ended": ("ended", "Succeeded"),
+            "unprepared": ("prepare-failed", "Nonsense"),
+            "taken": ("taken", f"{ns.name}/holder"),
+            "tolerant": ("taken",),
+            "overlapped": ("taken", f"{ns.name}/ends"),
+            "faulty": ("tainted", "gpu-3", "gpu.nvidia.com/recovery-action=reset", "gpu-dra reset gpu-3"),
+            "cordoned": ("tainted", "gpu-4", "gpu.nvidia.com/cordoned"),
+            "fragmented": ("fragmented", "gpu-0-mig-1g10gb-19-0", f"{ns.name}/ends"),
+            "no-profile": ("no-match", "1g.10gb, 2g.20gb, 3g.40gb, 7g.80gb"),
+            "huge": ("no-match",),
+            "too-many": ("too-many", "3 devices"),
+            "apart": ("constraint", "the same gpu.nvidia.com/parentUUID"),
+            "no-class": ("no-class", "absent.example.com"),
+            "broken": ("selector-error", "absent"),
+            "exotic": ("unknown", "orValue", "cannot be judged"),
+            "no-node": ("no-node",),
+            "no-cpu": ("fits", "Insufficient cpu"),
+            "gated": ("gated", "example.com/queue"),
+            "no-claim": ("no-claim", "ResourceClaim absent"),
+            "no-template": ("no-claim", "ResourceClaimTemplate absent"),
+            "extended": ("tainted", "gpu-3"),
+            "unserved": ("no-class", "nvidia.com/mig-1g.10gb"),
+            "bypass": ("bypassed-scheduler", "unreserved"),
+            "plain": ("no-request",),
+        },
+    )
+
+    shown = kubectl_gpu(node).stdout
+    for line in (
+        r"gpu-0 +H100 80GB HBM3 +healthy +MIG on demand",
+        r"\| 1g.10gb\*(\| +· +){5}\| 1g.10gb\*\| +· +\|",
+        rf"gpu-0-mig-1g10gb-19-6 +{ns.name}/ends",
+        r"\| +2g.20gb\*? +\| +2g.20gb\*? +\|",
+        rf"gpu-2 +Tesla T4 +healthy +{ns.name}/holder",
+        r"gpu-3 +Tesla T4 +faulty +free\n.*gpu-dra reset gpu-3",
+        r"gpu-4 +Tesla T4 +cordoned",
+    ):
+        assert re.search(line, shown), shown
+
+    # The claim's status and the metric name the very partitions that the simulator has.
+    eventually(lambda: len(gpu(sim, 0)["partitions"]) == 2)
+    made = gpu(sim, 0)
+    devices = eventually(lambda: node.get(ends)["status"]["devices"])
+    assert sorted((each["data"] for each in devices), key=lambda data: data["uuid"]) == [
+        {"uuid": each["uuid"], "parentUUID": made["uuid"], "profile": "1g.10gb", "gpuInstanceID": each["id"]}
+        for each in sorted(made["partitions"], key=lambda each: each["uuid"])
+    ]
+    series = re.findall(r"^gpu_dra_pod_device\{(.*)\} 1", node.http_get(8080, "/metrics")[1], re.MULTILINE)
+    labels = [dict(re.findall(r'(\w+)="(.*?)"', each)) for each in series]
+    assert {(each["pod_namespace"], each["pod_name"], each["UUID"], each["GPU_I_ID"]) for each in labels} == {
+        *((ns.name, "ends", made["uuid"], str(each["id"])) for each in made["partitions"]),
+        (ns.name, "holder", gpu(sim, 2)["uuid"], ""),
+    }
+
+
+def test_without_a_driver_and_without_rights(node, ns):
+    pod = ns.gpu_pod("early")
+    node.wait_unschedulable(pod)
+
+    said = kubectl_gpu(node, "--context", "c", "why", "--kubeconfig", node.kubeconfig, "-n", ns.name).stdout
+    assert said.startswith(f"{ns.name}/early waits because no node offers devices")
+
+    for words, complaint in (
+        (["why", "absent"], "there is no pod absent in default"),
+        (["--context", "absent"], "absent"),
+        (["cordon", node.name, "0"], "has no pod labelled"),
+        (["cordon", node.name, "0", "--as", "nobody"], "Forbidden"),
+    ):
+        done = kubectl_gpu(node, *words, check=False)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert complaint in done.stderr and "Traceback" not in done.stderr
+
+    completed = node.run("kubectl", "__complete", "gpu", "why", "-n", ns.name, "ea", env=ON_PATH).stdout
+    assert completed.split() == ["early", ":4"]
+
+    plugin = DevicePlugin(node, ["GPU-0"])
+    try:
+        node.wait_running(ns.pod("served", limits={RESOURCE: "1"}))
+        node.wait_unschedulable(ns.pod("next", limits={RESOURCE: "1"}))
+        assert_why(node, ns, {"served": ("device-plugin",), "next": ("device-plugin", "Insufficient")})
+    finally:
+        plugin.stop()
+
+
+def test_the_nodes_commands_run_in_the_drivers_pod(node, ns, release):
+    release.install({}, gpus="2xL4")
+    eventually(lambda: node.offered() == {"gpu-0", "gpu-1"})
+    reason = "--fan; $(reboot) [red]"
+
+    assert kubectl_gpu(node, "cordon", node.name, "1", "--reason", reason).stdout == "gpu-1 is cordoned\n"
+    eventually(lambda: node.offered() == {"gpu-0"})
+    shown = kubectl_gpu(node, "status", node.name, "gpu-1", "-n", "gpu-dra").stdout
+    assert reason in shown and "gpu-0" not in shown
+    kubectl_gpu(node, "uncordon", node.name, "gpu-1")
+
+    release.sim.recovery_action(0, "reset")
+    eventually(lambda: node.offered() == {"gpu-1"})
+    refused = kubectl_gpu(node, "clear", node.name, "0", check=False)
+    assert refused.returncode == 1 and "gpu-0" in refused.stderr
+    assert kubectl_gpu(node, "reset", node.name, "0").stdout == "gpu-0 has been reset\n"
+    assert gpu(release.sim)["resets"] == 1
+    eventually(lambda: node.offered() == {"gpu-0", "gpu-1"})
+
+    # From inside the pod the doctor sees the host's settings, and the chart's RBAC is enough.
+    findings = json.loads(kubectl_gpu(node, "doctor", node.name, "-o", "json").stdout)["findings"]
+    assert findings and [each for each in findings if each["level"] != "ok"] == []
+
+    # One who may see the pod but not enter it can do nothing.
+    role = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": ns.name}}
+    rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list"]}]
+    node.apply(role | {"kind": "ClusterRole", "rules": rules})
+    binding = {
+        "subjects": [{"kind": "User", "name": "viewer"}],
+        "roleRef": {"kind": "ClusterRole", "name": ns.name},
+    }
+    node.apply(role | {"kind": "ClusterRoleBinding"} | binding)
+    refused = kubectl_gpu(node, "cordon", node.name, "0", "--as", "viewer", check=False)
+    assert refused.returncode == 1 and "pods/exec" in refused.stderr
+
+
+@pytest.mark.gates("")
+def test_without_taints_the_events_say_why_a_gpu_is_withdrawn(node, ns, driver, tmp_path):
+    sim = Simulation.create(tmp_path / "gpus", "2xT4")
+    running = driver(sim, "version: v1\nhealth: {hold-out-seconds: 0}", QUICK)
+    running.cli("cordon", "1", "--reason", "fan noise")
+    node.wait_event(node.get("Node", node.name), "GPUCordoned")
+    sim.recovery_action(0, "reset")
+    node.wait_event(node.get("Node", node.name), "GPUFault")
+    eventually(lambda: not node.devices())
+    node.wait_unschedulable(ns.gpu_pod("first"))
+    node.wait_unschedulable(ns.pod("extended", limits={"nvidia.com/gpu": "1"}))
+
+    assert_why(
+        node,
+        ns,
+        {
+            "first": (
+                "withdrawn",
+                "gpu-0 on gpu-node is withdrawn",
+                "gpu-dra reset gpu-0",
+                "cordoned: fan noise",
+            ),
+            "extended": ("no-class", "DRAExtendedResource"),
+        },
+    )
+    shown = json.loads(kubectl_gpu(node, "list", node.name, "-o", "json").stdout)["gpus"]
+    assert {each["name"]: each["health"] for each in shown} == {"gpu-0": "withdrawn", "gpu-1": "withdrawn"}
+
+    sim.reset(0)
+    running.cli("uncordon", "1")
+    eventually(lambda: len(node.devices()) == 2)
+    node.wait_unschedulable(ns.gpu_pod("second", request(count=3)))
+
+    assert_why(node, ns, {"second": ("too-many",)})
