@@ -59,6 +59,7 @@ def test_every_example_runs_against_the_chart(node, ns, release):
     assert len(json.loads(release.cli("status", "-o", "json"))["gpus"]) == 8
     assert 'pod_name="whole-gpu"' in node.http_get(8080, "/metrics", driver["status"]["podIP"])[1]
     assert "(403)" not in release.output()
+    assert "rbac" in release.cli("doctor")  # which exits with 0
 
 
 def test_the_plain_file_runs_on_labelled_nodes_and_follows_the_driver_root(node, ns, release):
@@ -67,16 +68,18 @@ def test_the_plain_file_runs_on_labelled_nodes_and_follows_the_driver_root(node,
     eventually(lambda: node.get(daemonset)["status"]["observedGeneration"])
     assert not release.pods()
 
-    # The file has no simulator, so it is given one.
+    this_node = node.get("Node", node.name)
+    node.patch(this_node, {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}})
+    as_it_stands = release.wait_ready()
+
+    # This machine need have no GPUs, so the pod is given simulated ones.
     folder = str(Simulation.create(release.folder / "gpus", "1xL4").folder)
     spec = daemonset["spec"]["template"]["spec"]
     spec["volumes"].append({"name": "gpus", "hostPath": {"path": folder}})
     spec["containers"][0]["volumeMounts"].append({"name": "gpus", "mountPath": folder})
     spec["containers"][0]["env"].append({"name": "SIMULATE", "value": folder})
     node.patch(daemonset, {"spec": {"template": {"spec": spec}}})
-    this_node = node.get("Node", node.name)
-    node.patch(this_node, {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}})
-    driver = release.wait_ready()
+    driver = release.wait_ready(other_than=as_it_stands)
     pod = node.wait_running(ns.gpu_pod("job"))
 
     # As the GPU Operator upgrades: it pauses its labels, then swaps the mount of the driver root.
@@ -120,6 +123,21 @@ def test_uninstall_waits_for_its_own_nodes_claims_and_leaves_no_slices(node, ns,
     release.helm("uninstall", release.name)
 
     assert (node.slices(), release.pods(), node.list("DeviceClass")) == ([], [], [])
+
+
+def test_a_canary_hands_its_node_and_claims_to_the_main_release(node, ns, release):
+    node.patch(node.get("Node", node.name), {"metadata": {"labels": {"gpu-dra/canary": "true"}}})
+    canary = Release(node, release.folder, "canary")
+    canary.install({}, "--values", MANIFESTS / "values/canary.yaml", gpus="1xL4")
+    release.install({}, gpus="1xL4")
+    pod = node.wait_running(ns.gpu_pod("trainer"))
+    slices = node.slices()
+
+    canary.helm("uninstall", canary.name)
+
+    assert (canary.pods(), node.slices()) == ([], slices)
+    node.remove(pod)
+    node.wait_running(ns.gpu_pod("next"))
 
 
 def test_nothing_is_left_after_a_handback_and_an_uninstall(node, ns, release):
