@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
+from statistics import median_high
 from typing import NamedTuple
 
 from tests.soak.churn import IN_FLIGHT
@@ -38,10 +39,11 @@ class Usage:
             self._pid = pid
 
     def check(self) -> str:
-        """Compares the last sample with the highest of the first half, and describes the two."""
+        """Compares the last sample with the second quarter of the life, and describes the two."""
         first, last = self._samples[0], self._samples[-1]
-        warming = [one for one in self._samples if one.claims <= (first.claims + last.claims) / 2]
-        warm = Sample(*map(max, zip(*warming, strict=True)))
+        half = [one for one in self._samples if one.claims <= (first.claims + last.claims) / 2]
+        # The median, since the threads of calls under way come and go.
+        warm = Sample(*map(median_high, zip(*half[len(half) // 2 :], strict=True)))
         figures = (
             f"{self._name}, from claim {warm.claims} to {last.claims}: {warm.mib:.1f} to {last.mib:.1f} MiB, "
             f"{warm.threads} to {last.threads} threads, {warm.descriptors} to {last.descriptors} descriptors"
