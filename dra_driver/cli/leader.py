@@ -49,7 +49,7 @@ class Leader:
             p.board, p.ledger, p.host, p.nvml, p.converger, self._examiner, self._xids, self._dcgm
         )
         self._inventory = Inventory(
-            p.board, p.ledger, p.host, p.nvml, p.specs, self._hire, p.flags.poll_interval
+            p.board, p.ledger, p.host, p.nvml, p.specs, self._hire, p.flags.poll_interval, switches
         )
         self._announcer = Announcer(p.board, Events(p.api, p.pool))
         admin = Admin(
@@ -57,7 +57,9 @@ class Leader:
             p.board,
             p.ledger,
             p.host,
+            p.nvml,
             self._examiner,
+            self._resetter,
             p.handback,
             self._inventory.forget,
             p.detacher.detach_for,

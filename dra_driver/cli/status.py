@@ -58,6 +58,8 @@ def _since(faults: tuple[FaultStatus, ...]) -> str:
 def _notes(report: Status) -> Iterator[str]:
     if not report.registered:
         yield "The kubelet has not registered the driver."
+    if report.nvml_closed:
+        yield f"NVML is closed: {report.nvml_closed}. Only the kernel's log can show a new fault."
     if report.config_error:
         yield f"The config is bad: {report.config_error}"
     yield from (f"All GPUs: {hold.detail}" for hold in report.holds)

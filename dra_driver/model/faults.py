@@ -37,6 +37,8 @@ RESET_ACTIONS = (1, 4, 6)
 _REBOOT_CODES = ("reboot", "system-reboot")
 _REBOOT_XIDS = ("79", "151")
 
+FaultKey = tuple[str, str, Span | None]
+
 
 class Fault(Struct, frozen=True, omit_defaults=True):
     kind: Kind
@@ -56,7 +58,7 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     expires: float | None = None
 
     @property
-    def key(self) -> tuple[str, str, Span | None]:
+    def key(self) -> FaultKey:
         return self.kind, self.code, self.span
 
     def covers(self, span: Span | None) -> bool:
@@ -81,8 +83,14 @@ class Fault(Struct, frozen=True, omit_defaults=True):
         return not self.needs_reboot and (asked or self.is_event or self.kind == "unavailable")
 
 
-def remedy(fault: Fault, gpu: str) -> str:
+def remedy(fault: Fault, gpu: str, *, has_recovery_action: bool = True) -> str:
     """What clears a fault of the GPU named `gpu`."""
+    if fault.kind == "recovery-action" and not has_recovery_action:
+        return f"a reboot, or `gpu-dra clear {gpu}`, as NVML does not tell the recovery action"
+    if fault.kind == "recovery-action" and fault.code == "bus-reset":
+        return "a reset of its PCI bus, which `gpu-dra reset` does not do, or a reboot"
+    if fault.kind == "recovery-action" and fault.code == "drain-p2p":
+        return f"ending the pods that use it or its peers; if the action stays, `gpu-dra reset {gpu}`"
     if fault.kind == "missing":
         return f"NVML listing it again, as after a reboot; if it has been removed, `gpu-dra clear {gpu}`"
     if fault.kind == "row-remap-failed":
@@ -95,7 +103,7 @@ def remedy(fault: Fault, gpu: str) -> str:
     if fault.reset_heals:
         return f"a reset: `gpu-dra reset {gpu}`"
     return {
-        "recovery-action": "NVML withdrawing the action",
+        "recovery-action": "NVML withdrawing the action; failing that, a reboot",
         "unresponsive": "NVML answering again; failing that, a reboot",
         "fabric": "the fabric coming up: check nvidia-fabricmanager",
         "outside": f"{fault.code} calling the GPU healthy, or its opinion expiring",

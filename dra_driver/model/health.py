@@ -1,13 +1,13 @@
 """How evidence changes a GPU's faults. A fault clears on proof that it is gone, never on silence."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dra_driver.model import xids
-from dra_driver.model.faults import ACTION_NAMES, RESET_ACTIONS, Fault, Kind
+from dra_driver.model.faults import ACTION_NAMES, RESET_ACTIONS, Fault, FaultKey, Kind
 from dra_driver.model.gpu import Span, Vitals
 
 STRIKES_FORGOTTEN_AFTER = 24 * 3600
@@ -56,10 +56,14 @@ def without(health: Health, ended: Callable[[Fault], bool]) -> Health:
     return replace(health, faults=tuple(fault for fault in health.faults if not ended(fault)))
 
 
-def after_xid(health: Health, xid: int, span: Span | None, now: float) -> Health:
+def xid_fault(xid: int, span: Span | None, now: float) -> Fault:
     detail = f"Xid {xid}" + (f": {xids.FATAL[xid]}" if xid in xids.FATAL else "")
     kind: Kind = "uncontained-memory-error" if xid == xids.UNCONTAINED else "xid"
-    return with_fault(health, Fault(kind, detail, now, str(xid), span, latest=math.ceil(now)))
+    return Fault(kind, detail, now, str(xid), span, latest=math.ceil(now))
+
+
+def after_xid(health: Health, xid: int, span: Span | None, now: float) -> Health:
+    return with_fault(health, xid_fault(xid, span, now))
 
 
 def after_failed_read(health: Health, kind: Kind, detail: str, now: float) -> Health:
@@ -75,12 +79,20 @@ def after_unbinding(health: Health, driver: str) -> Health:
     return replace(without(health, lambda fault: fault.kind in UNREACHABLE), other_driver=driver)
 
 
-def awaiting_reset(health: Health) -> set[Fault]:
-    return {fault for fault in health.faults if fault.awaits_reset}
+def awaiting_action(health: Health) -> set[Fault]:
+    """The faults that a reading of "no action" would clear."""
+    return {fault for fault in health.faults if fault.awaits_reset or fault.kind == "recovery-action"}
 
 
-def after_reset(health: Health) -> Health:
-    return without(health, lambda fault: fault.is_event)
+def after_reset(health: Health, seen_since: Collection[FaultKey] = ()) -> Health:
+    """`seen_since` has the faults that came, or came again, once the reset had begun."""
+
+    def is_healed(fault: Fault) -> bool:
+        # Without the field, no reading will withdraw the call for this reset.
+        was_asked = fault.kind == "recovery-action" and fault.reset_heals and not health.has_recovery_action
+        return (fault.is_event or was_asked) and fault.key not in seen_since
+
+    return without(health, is_healed)
 
 
 def after_reset_request(health: Health) -> Health:
@@ -93,18 +105,21 @@ def in_boot(health: Health, boot_id: str) -> Health:
     if health.boot_id == boot_id:
         return health
     before = tuple(sorted({_signature(fault) for fault in health.faults}))
-    faults = tuple(replace(fault, survived_reboot=True) for fault in after_reset(health).faults)
+    faults = tuple(replace(fault, survived_reboot=True) for fault in health.faults if not fault.is_event)
     return replace(health, boot_id=boot_id, faults=faults, faults_at_reboot=before)
 
 
-def after_reading(health: Health, vitals: Vitals, now: float) -> Health:
+def after_reading(health: Health, vitals: Vitals, now: float, *, action_is_outdated: bool = False) -> Health:
     health = without(health, lambda fault: fault.kind in UNREACHABLE)
     health = replace(health, persistence=bool(vitals.persistence), other_driver="")
     if vitals.uptime is not None:
         health = without(health, lambda fault: _predates_start(fault, vitals.uptime or 0, now))
     if vitals.remap_pending is not None:
         health = _follow_remap(health, vitals.remap_pending)
-    if vitals.recovery_action is not None:
+    if vitals.recovery_action is None:
+        # This NVIDIA driver cannot withdraw an action, and a reboot does all that any of them asks.
+        health = without(health, lambda fault: fault.kind == "recovery-action" and fault.survived_reboot)
+    elif not action_is_outdated:
         health = _follow_action(health, vitals.recovery_action, now)
     if vitals.remap_failed:
         health = with_fault(health, Fault("row-remap-failed", "a memory row could not be remapped", now))
@@ -129,16 +144,25 @@ def _follow_remap(health: Health, pending: bool) -> Health:
     return replace(health, faults=tuple(replace(f, awaits_remap=f.is_event) for f in health.faults))
 
 
-def _follow_action(health: Health, action: int, now: float) -> Health:
-    name = ACTION_NAMES.get(action, f"action-{action}")
-    health = replace(health, has_recovery_action=True)
+def action_fault(action: int, now: float) -> Fault | None:
     # Action 5 concerns the IMEX domain, not this GPU.
     if action in (0, 5):
+        return None
+    name = ACTION_NAMES.get(action, f"action-{action}")
+    return Fault("recovery-action", f"NVML asks for the recovery action {name}", now, name)
+
+
+def with_action(health: Health, fault: Fault) -> Health:
+    """A GPU has one recovery action at a time."""
+    return with_fault(without(health, lambda f: f.kind == fault.kind and f.code != fault.code), fault)
+
+
+def _follow_action(health: Health, action: int, now: float) -> Health:
+    health = replace(health, has_recovery_action=True)
+    fault = action_fault(action, now)
+    if fault is None:
         return without(health, lambda f: f.kind == "recovery-action" or (f.awaits_reset and action == 0))
-    health = without(health, lambda fault: fault.kind == "recovery-action" and fault.code != name)
-    health = with_fault(
-        health, Fault("recovery-action", f"NVML asks for the recovery action {name}", now, name)
-    )
+    health = with_action(health, fault)
     return after_reset_request(health) if action in RESET_ACTIONS else health
 
 
@@ -148,11 +172,11 @@ def expire(health: Health, now: float) -> Health:
 
 def hold_out(before: Health, after: Health, now: float, base_seconds: float) -> Health:
     """Keeps out a GPU that recovers again within a day: `base_seconds`, and four times longer each time."""
-    ended = _hardware_faults(before)
+    ended = hardware_faults(before)
     # What a reboot has healed is gone from the faults before the first reading confirms it.
     rebooted = any(each.partition("/")[0] not in _NO_STRIKE for each in before.faults_at_reboot)
     is_confirmed = rebooted and not set(before.faults_at_reboot) <= set(after.faults_at_reboot)
-    if not (ended or is_confirmed) or _hardware_faults(after):
+    if not (ended or is_confirmed) or hardware_faults(after):
         return after
     strikes = before.strikes + 1 if now - before.recovered < STRIKES_FORGOTTEN_AFTER else 1
     after = replace(after, strikes=strikes, recovered=now)
@@ -166,5 +190,5 @@ def hold_out(before: Health, after: Health, now: float, base_seconds: float) -> 
     return after
 
 
-def _hardware_faults(health: Health) -> list[Fault]:
+def hardware_faults(health: Health) -> list[Fault]:
     return [fault for fault in health.faults if fault.kind not in _NO_STRIKE]

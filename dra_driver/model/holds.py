@@ -69,6 +69,8 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     reset_error: str = ""
     auto_resets: int = 0
     last_auto_reset: float = 0
+    reset_boot_id: str = ""
+    """The boot in which the last reset was tried or ended."""
     restore_persistence: bool = False
     restore_partitions: tuple[Placement, ...] | None = None
     """MIG mode and partitions that no rule would bring back, as someone else made them."""

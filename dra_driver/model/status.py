@@ -62,16 +62,18 @@ class Status(_Report, frozen=True):
     config_error: str
     holds: tuple[Hold, ...]
     gpus: tuple[GpuStatus, ...]
+    nvml_closed: str = ""
+    """Why the driver has no NVML session, if it has none."""
 
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def status(name: str, node: NodeFacts, gpus: Iterable[GpuFacts], now: float) -> Status:
+def status(name: str, node: NodeFacts, gpus: Iterable[GpuFacts], now: float, nvml_closed: str) -> Status:
     holds = tuple(Hold(reason, each[EVERY_GPU]) for reason, each in node.holds.items() if EVERY_GPU in each)
     reports = tuple(_gpu(facts, node, now) for facts in sorted(gpus, key=lambda facts: facts.slot.index))
-    return Status(name, node.registered, node.features, node.config_error, holds, reports)
+    return Status(name, node.registered, node.features, node.config_error, holds, reports, nvml_closed)
 
 
 def _gpu(facts: GpuFacts, node: NodeFacts, now: float) -> GpuStatus:
@@ -94,7 +96,7 @@ def _gpu(facts: GpuFacts, node: NodeFacts, now: float) -> GpuStatus:
         "excluded" if facts.excluded else facts.regime.rule.mode,
         facts.progress.state,
         facts.progress.detail,
-        _faults(facts.health.faults, slot.name),
+        _faults(facts.health.faults, facts),
         facts.all_holds,
         tuple(warning for warning in warnings if warning),
         facts.orders.reset_error,
@@ -103,7 +105,7 @@ def _gpu(facts: GpuFacts, node: NodeFacts, now: float) -> GpuStatus:
     )
 
 
-def _faults(faults: Iterable[Fault], gpu: str) -> tuple[FaultStatus, ...]:
+def _faults(faults: Iterable[Fault], facts: GpuFacts) -> tuple[FaultStatus, ...]:
     return tuple(
         FaultStatus(
             fault.kind,
@@ -111,7 +113,7 @@ def _faults(faults: Iterable[Fault], gpu: str) -> tuple[FaultStatus, ...]:
             fault.detail,
             timestamp(fault.since),
             tuple(fault.span.slices) if fault.span else None,
-            remedy(fault, gpu),
+            remedy(fault, facts.slot.name, has_recovery_action=facts.health.has_recovery_action),
         )
         for fault in faults
     )
@@ -126,7 +128,7 @@ def _device(offered: Offered, facts: GpuFacts, node: NodeFacts) -> DeviceStatus:
         not offered.faults,
         not offered.withheld and not offered.taints,
         "; ".join(dict.fromkeys(reason for reason in reasons if reason)),
-        _faults(offered.faults, facts.slot.name),
+        _faults(offered.faults, facts),
         tuple(
             str(record.claim)
             for record in facts.claims.live

@@ -7,17 +7,19 @@ import structlog
 from msgspec.structs import replace
 
 from dra_driver.hardware.host import Host
+from dra_driver.hardware.nvml.client import Nvml
 from dra_driver.model import commands, health
 from dra_driver.model.errors import DriverError
 from dra_driver.model.facts import GpuFacts
 from dra_driver.model.faults import Fault
-from dra_driver.model.gpu import pci_address
-from dra_driver.model.holds import ResetOrder, freezing
+from dra_driver.model.gpu import Reading, pci_address
+from dra_driver.model.holds import freezing
 from dra_driver.model.slots import slot_of
 from dra_driver.model.status import status
 from dra_driver.node.board import Board
 from dra_driver.node.handback import Handback
 from dra_driver.node.ledger import Ledger
+from dra_driver.node.reset import Resetter
 from dra_driver.node.watch import Examiner
 
 log = structlog.get_logger()
@@ -30,7 +32,9 @@ class Admin:
         board: Board,
         ledger: Ledger,
         host: Host,
+        nvml: Nvml,
         examiner: Examiner,
+        resetter: Resetter,
         handback: Handback,
         forget: Callable[[str], None],
         detach: Callable[[float], None],
@@ -39,7 +43,9 @@ class Admin:
         self._board = board
         self._ledger = ledger
         self._host = host
+        self._nvml = nvml
         self._examiner = examiner
+        self._resetter = resetter
         self._handback = handback
         self._forget = forget
         self._detach = detach
@@ -47,7 +53,8 @@ class Admin:
     def obey(self, command: commands.Command) -> object:
         match command:
             case commands.GetStatus():
-                return status(self._node_name, self._board.node, self._board.gpus.values(), time.time())
+                node, gpus = self._board.node, self._board.gpus.values()
+                return status(self._node_name, node, gpus, time.time(), self._nvml.why_closed)
             case commands.Detach():
                 self._detach(command.seconds)
                 return ""
@@ -87,16 +94,14 @@ class Admin:
     def _reset(self, facts: GpuFacts, *, cancel: bool) -> None:
         slot = facts.slot
         if cancel:
-            self._ledger.edit_orders(
-                slot.uuid, reset=None, reset_error="it was cancelled" if facts.orders.reset else ""
-            )
+            self._resetter.cancel(slot.uuid)
             return
         if facts.excluded or slot.is_unseen:
             why = "the config excludes it" if facts.excluded else "NVML has never shown it"
             raise DriverError(f"{slot.name} is not reset: {why}.")
         if hold := freezing(facts.all_holds):
             raise DriverError(f"{slot.name} is not reset while {hold.detail}.")
-        self._ledger.edit_orders(slot.uuid, reset=ResetOrder(time.time()), reset_error="")
+        self._resetter.order(slot.uuid)
 
     def _clear(self, facts: GpuFacts) -> None:
         slot = facts.slot
@@ -110,19 +115,25 @@ class Admin:
         if reading is None and has_left and not facts.claims.live:
             self._forget(slot.uuid)
             return
-        if standing := [fault for fault in faults if not _yields_to_admin(fault)]:
+        if standing := [fault for fault in faults if not _yields_to_admin(fault, reading)]:
             said = "; ".join(fault.detail for fault in standing)
             raise DriverError(f"{slot.name} is not cleared, as its fault is still reported: {said}.")
         if reading is None:
             raise DriverError(f"{slot.name} is not cleared, as NVML cannot confirm that it is well.")
         self._ledger.edit_health(
             slot.uuid,
-            lambda h: replace(health.without(h, _yields_to_admin), strikes=0, recovered=0),
+            lambda h: replace(
+                health.without(h, lambda f: _yields_to_admin(f, reading)), strikes=0, recovered=0
+            ),
             by_admin=True,
         )
         self._ledger.edit_orders(slot.uuid, auto_resets=0, reset_error="")
 
 
-def _yields_to_admin(fault: Fault) -> bool:
-    """An outside source that still complains brings its fault back."""
+def _yields_to_admin(fault: Fault, reading: Reading | None) -> bool:
+    """Whatever NVML cannot confirm yields. An outside source that still complains brings its fault back."""
+    if reading and fault.kind == "recovery-action":
+        return reading.vitals.recovery_action is None
+    if reading and fault.kind == "fabric":
+        return reading.vitals.fabric is None
     return fault.is_event or fault.kind in ("hold-out", "outside")

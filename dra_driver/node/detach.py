@@ -16,6 +16,16 @@ _UPGRADE = "the GPU Operator is upgrading the NVIDIA driver"
 _FOLLOWER_KEEPS_NVML = 2.0
 
 
+def refuse_while_hung(board: Board, nvml: Nvml) -> None:
+    """Comes before closing NVML by choice: a new session would hang in init, and see no GPU at all."""
+    if hung := nvml.hung():
+        names = sorted(facts.slot.name if (facts := board.gpus.get(uuid)) else uuid for uuid in hung)
+        raise DriverError(
+            f"NVML hangs on {', '.join(names)}, and once closed might not start again for any GPU. "
+            "Reboot the node, or reset what hangs from outside the driver."
+        )
+
+
 class Detacher:
     def __init__(self, board: Board, nvml: Nvml) -> None:
         self._board = board
@@ -26,6 +36,8 @@ class Detacher:
 
     def detach_for(self, seconds: float) -> None:
         """Returns once the session is closed. 0 attaches again."""
+        if seconds:
+            refuse_while_hung(self._board, self._nvml)
         self._board.post(detached_until=time.monotonic() + seconds)
         self.step()
         if seconds and not self._has_closed:

@@ -15,11 +15,13 @@ from dra_driver.hardware.nvml.protocol import Scanned
 from dra_driver.model import health
 from dra_driver.model.claims import ClaimRecord
 from dra_driver.model.errors import DriverError
+from dra_driver.model.facts import GpuFacts
 from dra_driver.model.faults import Kind
 from dra_driver.model.slots import Sighting, Slot, assign, in_pci_order
+from dra_driver.model.xids import XidSwitches
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import SLOTS, Ledger
-from dra_driver.node.loops import Notices
+from dra_driver.node.loops import Notices, backoff
 from dra_driver.node.specs import Specs
 from dra_driver.node.watch import NVML_IS_EMPTY
 from dra_driver.store.records import UnreadableRecord
@@ -28,6 +30,7 @@ log = structlog.get_logger()
 
 # A GPU that has not answered by then is served from its last reading, rather than delay the others.
 _FIRST_LOOK = 3.0
+_FIRST_REOPENING, _LONGEST_REOPENING = 30.0, 1800.0
 
 
 class Crew(Protocol):
@@ -50,6 +53,7 @@ class Inventory:
         specs: Specs,
         hire: Callable[[Slot], Crew],
         poll: float,
+        switches: XidSwitches,
     ) -> None:
         self._board = board
         self._ledger = ledger
@@ -58,6 +62,7 @@ class Inventory:
         self._specs = specs
         self._hire = hire
         self._poll = poll
+        self._switches = switches
         self._notices = Notices()
         self._lock = threading.RLock()
         self._crews: dict[str, Crew] = {}
@@ -67,6 +72,8 @@ class Inventory:
         self._scanned = False
         self._unsaved = False
         self._records: list[str] = []
+        self._reopenings = 0
+        self._reopen_at: float | None = None
 
     def begin(self) -> None:
         timer = threading.Timer(_FIRST_LOOK, lambda: self._board.post(looked=True))
@@ -87,6 +94,7 @@ class Inventory:
     def step(self) -> float:
         bound = [address for address, driver in self._host.pci_gpus().items() if driver == "nvidia"]
         self._follow_installation(bound)
+        self._look_for_absent(bound)
         if self._must_scan or any(facts.slot.is_unseen for facts in self._board.gpus.values()):
             self._scan(bound)
         if self._unsaved:
@@ -115,6 +123,34 @@ class Inventory:
                     self._board.post_gpu(uuid, gpu=None)
                     self._void_specs(uuid)
         self._installation, self._bound = installation, bound
+
+    def _look_for_absent(self, bound: list[str]) -> None:
+        """A GPU that NVML passed over when it started shows only in a new session."""
+        gpus = self._board.gpus.values()
+        if not any(facts.slot.pci_bus_id in bound and _is_absent(facts) for facts in gpus):
+            self._reopenings, self._reopen_at = 0, None
+            return
+        if self._reopen_at is not None:
+            if time.monotonic() < self._reopen_at:
+                return
+            if self._can_reopen():
+                log.info("reopening NVML to look for a GPU that it does not show")
+                self._nvml.close()
+                self._must_scan = True
+                self._reopenings += 1
+        pause = backoff(self._reopenings + 1, _FIRST_REOPENING, _LONGEST_REOPENING)
+        self._reopen_at = time.monotonic() + pause
+
+    def _can_reopen(self) -> bool:
+        """Beside a GPU that hangs or is lost, a new session might fail for all."""
+        faults = (fault for facts in self._board.gpus.values() for fault in facts.health.faults)
+        if any(fault.kind == "gpu-lost" for fault in faults):
+            return False
+        try:
+            scanned = self._nvml.scan()
+        except DriverError:
+            return False
+        return not (scanned.lost or scanned.hanging or self._nvml.hung())
 
     def _void_specs(self, uuid: str) -> None:
         """Their device numbers may now be another GPU's."""
@@ -163,10 +199,14 @@ class Inventory:
             elif not is_routine:
                 self._crews[slot.uuid].refresh()
         kind, detail = _why_unseen(scanned, bound)
+
+        def edit(before: health.Health) -> health.Health:
+            if self._switches.watches_state:
+                return health.after_failed_read(before, kind, detail, time.time())
+            return health.without(before, lambda fault: fault.kind in health.UNREACHABLE)
+
         for slot in unseen:
-            self._ledger.edit_health(
-                slot.uuid, lambda before: health.after_failed_read(before, kind, detail, time.time())
-            )
+            self._ledger.edit_health(slot.uuid, edit)
 
     def _from_claims(self, sightings: list[Sighting]) -> list[Slot]:
         """If the record of the slots is lost, the GPUs that claims use still keep their names."""
@@ -211,6 +251,12 @@ class Inventory:
                     crew.refresh()
 
 
+def _is_absent(facts: GpuFacts) -> bool:
+    """One that the admin has written off is not worth a gap in watching the others."""
+    is_missing = any(f.kind == "missing" or f.detail == NVML_IS_EMPTY for f in facts.health.faults)
+    return (facts.slot.is_unseen or is_missing) and not facts.excluded
+
+
 def _unseen(slots: tuple[Slot, ...], bound: list[str], on_bus: Iterable[str]) -> list[Slot]:
     """Each gets the index of its place on the bus, if that is free, so that the config can exclude it."""
     addresses, indexes = {slot.pci_bus_id for slot in slots}, {slot.index for slot in slots}
@@ -222,7 +268,7 @@ def _unseen(slots: tuple[Slot, ...], bound: list[str], on_bus: Iterable[str]) ->
 
 
 def _why_unseen(scanned: Scanned, bound: list[str]) -> tuple[Kind, str]:
-    if not scanned.count and len(bound) > 1:
+    if scanned.fails_as_a_whole(len(bound)):
         return "unresponsive", NVML_IS_EMPTY
     if scanned.count < len(bound):
         return "missing", "it is on the PCI bus, but not in NVML"

@@ -13,12 +13,14 @@ from dra_driver.hardware.nvml.protocol import change_lock_name
 from dra_driver.model import health
 from dra_driver.model.errors import DriverError
 from dra_driver.model.facts import GpuFacts
+from dra_driver.model.gpu import Reading
 from dra_driver.model.holds import ResetOrder, freezing
-from dra_driver.model.recovery import attempts_made, auto_reset_due
+from dra_driver.model.recovery import attempts_made, auto_reset_due, wants_auto_reset
 from dra_driver.model.steps import Create, SetMigMode, Step
 from dra_driver.node.board import Board
 from dra_driver.node.converge import Converger
 from dra_driver.node.dcgm import DcgmPause
+from dra_driver.node.detach import refuse_while_hung
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.watch import Examiner
 from dra_driver.node.xids import XidIntake
@@ -52,9 +54,25 @@ class Resetter:
         self._dcgm = dcgm
         # NVML is closed for the whole node meanwhile.
         self._one_at_a_time = threading.Lock()
+        # An order either ends or begins. The GPU's lock cannot see to that, as a cancel would wait for it.
+        self._ordering = threading.RLock()
+        self._begun: set[str] = set()
+
+    def order(self, uuid: str) -> None:
+        refuse_while_hung(self._board, self._nvml)
+        with self._ordering:
+            self._ledger.edit_orders(uuid, reset=ResetOrder(time.time()), reset_error="")
+
+    def cancel(self, uuid: str) -> None:
+        with self._ordering:
+            facts = self._board.gpus[uuid]
+            if uuid in self._begun:
+                raise DriverError(f"the reset of {facts.slot.name} has begun, and cannot be cancelled.")
+            self._end_order(uuid, "it was cancelled" if facts.orders.reset else "")
 
     def attend(self, uuid: str) -> float | None:
         """Does what is due. Returns the seconds until something may be."""
+        self._drop_if_obsolete(uuid)
         self._finish_restoring(uuid)
         facts, now = self._board.gpus[uuid], time.time()
         order = facts.orders.reset
@@ -66,13 +84,40 @@ class Resetter:
         if (order is None or order.automatic) and not self._nvml_works():
             return _WHILE_NVML_IS_AWAY
         if order or self._order_if_idle(uuid):
-            self._carry_out(uuid)
+            try:
+                self._carry_out(uuid)
+            finally:
+                self._begun.discard(uuid)
         return _WHILE_BUSY
 
     def perform(self, uuid: str) -> None:
         """The reset alone. The caller holds the GPU's lock."""
         with self._one_at_a_time, self._dcgm.paused():
             self._reset(uuid, by_admin=False)
+
+    def _end_order(self, uuid: str, problem: str, **changes: object) -> None:
+        boot_id = self._host.boot_id()
+        self._ledger.edit_orders(uuid, reset=None, reset_error=problem, reset_boot_id=boot_id, **changes)
+
+    def _drop_if_obsolete(self, uuid: str) -> None:
+        with self._ordering:
+            facts = self._board.gpus[uuid]
+            order = facts.orders.reset
+            if order and order.automatic and not wants_auto_reset(facts, self._board.node.config.health):
+                log.info("the automatic reset is no longer due", gpu=facts.slot.name)
+                self._end_order(uuid, "", auto_resets=max(facts.orders.auto_resets - 1, 0))
+            elif order and facts.excluded:
+                self._end_order(uuid, "it was dropped, as the config excludes the GPU")
+
+    def _begin(self, uuid: str) -> ResetOrder | None:
+        """The order, if it still stands after all the waiting. The caller holds the GPU's lock."""
+        with self._ordering:
+            self._drop_if_obsolete(uuid)
+            facts = self._ledger.view(uuid)
+            if facts.orders.reset is None or _is_busy(facts):
+                return None
+            self._begun.add(uuid)
+            return facts.orders.reset
 
     def _finish_restoring(self, uuid: str) -> None:
         orders = self._board.gpus[uuid].orders
@@ -89,7 +134,7 @@ class Resetter:
             return False
 
     def _order_if_idle(self, uuid: str) -> bool:
-        with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT):
+        with self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT), self._ordering:
             facts, now = self._ledger.view(uuid), time.time()
             due = auto_reset_due(facts, self._board.node.config.health, now)
             if _is_busy(facts) or facts.orders.reset or due is None:
@@ -110,11 +155,11 @@ class Resetter:
                 self._dcgm.paused(),
                 self._ledger.locks.gpus([uuid], time.monotonic() + _TIMEOUT),
             ):
-                facts = self._ledger.view(uuid)
-                if facts.orders.reset is None or _is_busy(facts):
+                order = self._begin(uuid)
+                if order is None:
                     return
-                log.info("resetting", gpu=name, automatic=facts.orders.reset.automatic)
-                self._reset_and_verify(uuid, by_admin=not facts.orders.reset.automatic)
+                log.info("resetting", gpu=name, automatic=order.automatic)
+                self._reset_and_verify(uuid, by_admin=not order.automatic)
             log.info("the reset worked", gpu=name)
         except DriverError as error:
             problem = str(error)
@@ -122,7 +167,7 @@ class Resetter:
         order = self._board.gpus[uuid].orders.reset
         # The pause runs from the attempt's end, as one attempt can outlast it.
         ended = {"last_auto_reset": time.time()} if order and order.automatic else {}
-        self._ledger.edit_orders(uuid, reset=None, reset_error=problem, **ended)
+        self._end_order(uuid, problem, **ended)
 
     def _reset_and_verify(self, uuid: str, *, by_admin: bool) -> None:
         self._reset(uuid, by_admin=by_admin)
@@ -145,20 +190,17 @@ class Resetter:
             self._ledger.edit_orders(uuid, auto_resets=0)
 
     def _reset(self, uuid: str, *, by_admin: bool) -> None:
-        if hung := self._nvml.hung() - {uuid}:
-            name = self._board.gpus[min(hung)].slot.name
-            raise DriverError(f"{name} hangs NVML, which might not start again after the reset")
-        self._note_what_to_restore(uuid)
+        reading = self._examiner.examine(uuid)
+        # After that reading, which may be the first to meet a hang.
+        refuse_while_hung(self._board, self._nvml)
+        self._note_what_to_restore(uuid, reading)
         with self._nvml.detached("a GPU is being reset"):
-            self._xids.catch_up()
             try:
-                self._run_nvidia_smi(uuid)
-                self._ledger.edit_health(uuid, health.after_reset, by_admin=by_admin)
+                self._run_nvidia_smi(uuid, by_admin=by_admin)
             finally:
                 self._restore_persistence(uuid)
 
-    def _note_what_to_restore(self, uuid: str) -> None:
-        reading = self._examiner.examine(uuid)
+    def _note_what_to_restore(self, uuid: str, reading: Reading | None) -> None:
         facts = self._board.gpus[uuid]
         gpu = reading.gpu if reading else facts.gpu
         if facts.health.persistence:
@@ -175,13 +217,15 @@ class Resetter:
                 uuid, restore_partitions=tuple(p for p in gpu.placements if p.site not in own)
             )
 
-    def _run_nvidia_smi(self, uuid: str) -> None:
+    def _run_nvidia_smi(self, uuid: str, *, by_admin: bool) -> None:
         facts = self._board.gpus[uuid]
         with self._ledger.locks.hold(change_lock_name(uuid), time.monotonic() + smi.RESET_TIMEOUT) as lock:
             if facts.orders.restore_persistence:
                 smi.set_persistence(self._host.roots, uuid, False, lock)
             try:
-                smi.reset(self._host.roots, uuid, lock)
+                with self._xids.noting(uuid) as seen:
+                    smi.reset(self._host.roots, uuid, lock)
+                    self._ledger.edit_health(uuid, lambda h: health.after_reset(h, seen), by_admin=by_admin)
             except DriverError as error:
                 holders = self._host.holders(facts.gpu.minor) if facts.gpu else []
                 if not holders:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from dra_driver.model import health
 from dra_driver.model.errors import DriverError
 from dra_driver.model.faults import Kind
 from dra_driver.model.gpu import Reading
+from dra_driver.model.recovery import reboot_has_healed
 from dra_driver.model.xids import XidSwitches
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import Ledger
@@ -43,7 +45,7 @@ class Examiner:
 
     def _examine(self, uuid: str, *, by_admin: bool) -> tuple[Reading | None, bool]:
         facts = self._board.gpus.get(uuid)
-        awaiting, is_outdated = health.awaiting_reset(facts.health) if facts else set(), False
+        awaiting, is_outdated = health.awaiting_action(facts.health) if facts else set(), False
         reading, failure = None, None
         try:
             reading = self._nvml.read(uuid)
@@ -64,11 +66,10 @@ class Examiner:
             now = time.time()
             after = health.expire(before, now)
             if reading:
-                # If the log has since told of a call for a reset, "none" may be from before that call.
-                is_newer = not health.awaiting_reset(after) <= awaiting
+                # If the log has since told of a call for an action, "none" may be from before that call.
+                is_newer = not health.awaiting_action(after) <= awaiting
                 is_outdated = is_newer and reading.vitals.recovery_action == 0
-                vitals = replace(reading.vitals, recovery_action=None) if is_outdated else reading.vitals
-                after = health.after_reading(after, vitals, now)
+                after = health.after_reading(after, reading.vitals, now, action_is_outdated=is_outdated)
             elif failure:
                 after = health.after_failed_read(after, *failure, now)
             if not self._switches.watches_state:
@@ -76,6 +77,10 @@ class Examiner:
             return after
 
         self._ledger.edit_health(uuid, edit, by_admin=by_admin)
+        if reading and (facts := self._board.gpus.get(uuid)) and reboot_has_healed(facts):
+            # If the record cannot be written, the next reading tries again.
+            with suppress(DriverError):
+                self._ledger.edit_orders(uuid, auto_resets=0, reset_error="")
         return reading, is_outdated
 
     def _failure(self, uuid: str, code: int, message: str) -> tuple[Kind, str] | None:
@@ -100,10 +105,12 @@ class Examiner:
             self._ledger.edit_health(uuid, lambda h: health.after_unbinding(h, driver), by_admin=True)
             return None
         try:
-            is_empty = not self._nvml.scan().count and list(drivers.values()).count("nvidia") > 1
+            scanned = self._nvml.scan()
         except DriverError:
             return None
-        # That is NVML failing as a whole, which must neither evict nor ask for a reboot.
-        if is_empty:
+        # Both are failures of NVML, which must neither evict nor ask for a reboot.
+        if any(each.uuid == uuid for each in scanned.gpus):
+            return "unresponsive", "NVML lists it, but cannot read it"
+        if scanned.fails_as_a_whole(list(drivers.values()).count("nvidia")):
             return "unresponsive", NVML_IS_EMPTY
         return "missing", "it is on the PCI bus, but not in NVML"

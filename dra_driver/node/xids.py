@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import structlog
@@ -11,7 +12,7 @@ from msgspec import Struct
 from dra_driver.hardware.host import Host
 from dra_driver.hardware.kernel_log import KernelLog, LoggedXid
 from dra_driver.model import health
-from dra_driver.model.faults import RESET_ACTIONS, Fault
+from dra_driver.model.faults import RESET_ACTIONS, Fault, FaultKey
 from dra_driver.model.gpu import GpuEvent, Span
 from dra_driver.model.xids import XidSwitches, is_fatal
 from dra_driver.node.board import Board
@@ -49,6 +50,7 @@ class XidIntake:
         self._queued: dict[GpuEvent, None] = {}
         self._lock = threading.Lock()
         self._logged: dict[tuple[str, int], float] = {}
+        self._noted: dict[str, set[FaultKey]] = {}
 
     def put(self, event: GpuEvent) -> None:
         """Never waits: the caller also delivers NVML's replies. A storm of one event is one entry."""
@@ -66,7 +68,7 @@ class XidIntake:
             if event.uncontained and self._switches.watches_state:
                 span = self._span(event.gpu, event.instance)
                 fault = Fault("uncontained-memory-error", "fatal memory poison", time.time(), span=span)
-                self._ledger.edit_health(event.gpu, partial(health.with_fault, fault=fault))
+                self._add(event.gpu, fault)
         for uuid in {event.gpu for event in events}:
             self.cue(uuid)
 
@@ -85,9 +87,10 @@ class XidIntake:
                     "log", f"Xids missed while not watching stay missed: /dev/kmsg: {error.strerror}"
                 )
                 return
+            last_action = {each.pci_bus_id: each for each in logged if each.new_action is not None}
             for each in logged:
                 if saved or time.monotonic() - each.since_boot < _HISTORY_AT_INSTALL:
-                    self._take_logged(each)
+                    self._take_logged(each, is_last_action=last_action.get(each.pci_bus_id) is each)
             self._cursor = Cursor(boot_id, logged[-1].sequence) if logged else before
             if self._cursor != saved and self._ledger.health_is_saved:
                 try:
@@ -95,11 +98,30 @@ class XidIntake:
                 except DiskError as error:
                     self._notices.say("cursor", str(error))
 
-    def _take_logged(self, logged: LoggedXid) -> None:
+    @contextmanager
+    def noting(self, uuid: str) -> Iterator[set[FaultKey]]:
+        """Collects the GPU's faults that come from now on. Their times are too coarse to tell that."""
+        self.catch_up()
+        self._noted[uuid] = set()
+        try:
+            yield self._noted[uuid]
+        finally:
+            del self._noted[uuid]
+
+    def _add(self, uuid: str, fault: Fault) -> None:
+        self._noted.get(uuid, set()).add(fault.key)
+        add = health.with_action if fault.kind == "recovery-action" else health.with_fault
+        self._ledger.edit_health(uuid, partial(add, fault=fault))
+
+    def _take_logged(self, logged: LoggedXid, *, is_last_action: bool) -> None:
         when = time.time() - max(time.monotonic() - logged.since_boot, 0)
+        # NVML may be closed, so the call for an action cannot wait for a reading.
+        action = health.action_fault(logged.new_action or 0, when) if is_last_action else None
         for uuid, facts in self._board.gpus.items():
             if facts.slot.pci_bus_id == logged.pci_bus_id and not facts.slot.is_unseen:
                 self._take(uuid, logged.xid, logged.instance, when)
+                if action and self._switches.watches_state:
+                    self._add(uuid, action)
                 if logged.new_action in RESET_ACTIONS:
                     self._ledger.edit_health(uuid, health.after_reset_request)
 
@@ -112,8 +134,7 @@ class XidIntake:
         witnesses = [facts] if facts.gpu else self._board.gpus.values()
         has_action = any(each.health.has_recovery_action for each in witnesses)
         if is_fatal(xid, config, self._switches, has_recovery_action=has_action):
-            span = self._span(uuid, instance)
-            self._ledger.edit_health(uuid, lambda before: health.after_xid(before, xid, span, when))
+            self._add(uuid, health.xid_fault(xid, self._span(uuid, instance), when))
         elif when - self._logged.get((uuid, xid), 0) > _LOG_EACH_XID_EVERY:
             self._logged[uuid, xid] = when
             log.info("an Xid that is no fault of the GPU", gpu=facts.slot.name, xid=xid)

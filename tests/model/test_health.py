@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dra_driver.model import health
-from dra_driver.model.faults import Fault
+from dra_driver.model.faults import Fault, remedy
 from dra_driver.model.gpu import Span, Vitals
 from dra_driver.model.health import Health
 
@@ -148,3 +148,9 @@ def test_a_recovery_by_reboot_counts_once():
 def test_some_recoveries_are_no_strike(kind):
     ill = health.with_fault(WELL, Fault(kind, "", NOW))
     assert health.hold_out(ill, WELL, NOW, 5) == WELL
+
+
+@pytest.mark.parametrize(("action", "step"), [(3, "`gpu-dra reset gpu-0`"), (6, "PCI bus")])
+def test_an_action_that_the_driver_does_not_take_names_a_next_step(action, step):
+    (fault,) = after_actions(WELL, action).faults
+    assert step in remedy(fault, "gpu-0")

@@ -24,6 +24,7 @@ from dra_driver.model.facts import Features
 from dra_driver.model.slices import render
 from dra_driver.model.steps import Create
 from dra_driver.node import tend
+from dra_driver.node.admin import Admin
 from dra_driver.node.collect import Collector
 from dra_driver.node.configure import Configurer
 from dra_driver.node.dcgm import DcgmPause
@@ -115,9 +116,11 @@ class Rig:
         p.board.post(features=FEATURES)
         p.pods.mirror.on_change = p.workloads.post_pods
         xids = XidIntake(p.board, p.ledger, p.host, self.flags.switches())
-        examiner = Examiner(p.board, p.ledger, p.host, p.nvml, xids, self.flags.switches())
-        dcgm = DcgmPause(p.board, p.node)
-        resetter = Resetter(p.board, p.ledger, p.host, p.nvml, p.converger, examiner, xids, dcgm)
+        self.examiner = examiner = Examiner(p.board, p.ledger, p.host, p.nvml, xids, self.flags.switches())
+        self.dcgm = dcgm = DcgmPause(p.board, p.node)
+        self.resetter = resetter = Resetter(
+            p.board, p.ledger, p.host, p.nvml, p.converger, examiner, xids, dcgm
+        )
         self._tenders = []
 
         def hire(slot):
@@ -127,7 +130,13 @@ class Rig:
             self._tenders.append(tender)
             return SimpleNamespace(looked=True, refresh=lambda: setattr(tender, "stale", True))
 
-        self._inventory = Inventory(p.board, p.ledger, p.host, p.nvml, p.specs, hire, 1)
+        self._inventory = Inventory(
+            p.board, p.ledger, p.host, p.nvml, p.specs, hire, 1, self.flags.switches()
+        )
+        forget, detach = self._inventory.forget, p.detacher.detach_for
+        self.admin = Admin(
+            NODE, p.board, p.ledger, p.host, p.nvml, examiner, resetter, p.handback, forget, detach
+        )
         self._collector = Collector(p.pool, p.board, p.ledger, p.releaser, p.specs, p.workloads, 1)
 
     def _count_change(self):
@@ -174,8 +183,8 @@ class Rig:
         shutil.rmtree(self.flags.cdi_root, ignore_errors=True)
         self._start()
 
-    def configure(self, *entries):
-        config = {"version": "v1", "mig-configs": {"current": list(entries)}}
+    def configure(self, *entries, **sections):
+        config = {"version": "v1", "mig-configs": {"current": list(entries)}, **sections}
         (self._folder / "config.yaml").write_text(yaml.safe_dump(config))
 
     def turn(self):

@@ -65,3 +65,39 @@ def test_a_cure_that_the_log_proves_takes_one_look(watch):
     watch.sim.recovery_action(0, "reset")
     watch.sim.reset(0)
     assert watch.examine(0) == set()
+
+
+def kinds(watch, index):
+    watch.examine(index)
+    return {fault.kind for fault in watch.board.gpus[watch.uuids[index]].health.faults}
+
+
+@pytest.mark.parametrize(
+    ("calls", "expected"),
+    [
+        (["nvmlDeviceGetPersistenceMode"], set()),
+        (["nvmlDeviceGetHandleByUUID"], {"unresponsive"}),
+        (["nvmlDeviceGetHandleByUUID", "nvmlDeviceGetHandleByIndex_v2"], {"unresponsive"}),
+    ],
+)
+def test_not_found_alone_does_not_make_a_gpu_missing(watch, calls, expected):
+    for call in calls:
+        watch.sim.fail("all", call, "NOT_FOUND")
+    assert kinds(watch, 0) == expected
+
+
+def test_a_fabric_that_is_not_supported_is_no_fault(watch):
+    watch.sim.fabric(0, "in-progress")
+    assert kinds(watch, 0) == {"fabric"}
+    for call in ("nvmlDeviceGetGpuFabricInfoV", "nvmlDeviceGetGpuFabricInfo"):
+        watch.sim.fail(0, call, "NOT_SUPPORTED")
+    assert kinds(watch, 0) == set()
+
+
+def test_the_log_tells_of_an_action_while_nvml_is_closed(watch):
+    with watch.nvml.detached("a test"):
+        watch.sim.recovery_action("all", "drain-p2p")
+        watch.sim.recovery_action(1, "none")
+        assert (watch.examine(0), watch.examine(1)) == ({"drain-p2p"}, set())
+        watch.sim.reset(0)
+    assert watch.examine(0) == set()

@@ -83,6 +83,21 @@ class Nvml:
     def is_detached(self) -> bool:
         return bool(self._detached)
 
+    @property
+    def why_closed(self) -> str:
+        """Empty while there is a session, or one is about to open."""
+        with self._state:
+            if self._detached:
+                return self._detached[0]
+            worker = self._worker
+        if worker is None:
+            return ""
+        if worker.started.done():
+            failure = worker.started.result()
+            return f"it did not start: {failure.message}" if failure else ""
+        is_late = time.monotonic() > worker.born + self.timeout
+        return "it has not started, and a GPU may be hanging" if is_late else ""
+
     def start(self) -> None:
         """Starts the worker ahead of its first use."""
         with self._state:

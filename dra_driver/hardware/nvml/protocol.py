@@ -39,6 +39,12 @@ class Scanned(Struct, frozen=True):
     """Fewer than `count` when some did not answer."""
     lost: int = 0
     """How many of those NVML calls lost. It does not say which they are."""
+    hanging: int = 0
+    """How many of those still owe an answer."""
+
+    def fails_as_a_whole(self, bound: int) -> bool:
+        """Whether NVML shows none of several GPUs, short of calling each one lost."""
+        return bound > 1 and not self.gpus and not 0 < self.count == self.lost
 
 
 class Read(Struct, frozen=True, tag=True):

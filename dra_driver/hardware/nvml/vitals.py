@@ -1,12 +1,12 @@
 """Reads the state that a GPU's health is judged by."""
 
-from ctypes import byref
+from ctypes import Structure, byref
 from typing import Literal
 
 import pynvml
 
-from dra_driver.hardware.nvml.calls import Handle, optional
-from dra_driver.hardware.nvml.protocol import GPU_IS_LOST
+from dra_driver.hardware.nvml.calls import Handle, if_it_can_tell, optional
+from dra_driver.hardware.nvml.protocol import GPU_IS_LOST, NOT_SUPPORTED
 from dra_driver.model.gpu import Vitals
 
 _RECOVERY_ACTION, _REMAP_PENDING, _REMAP_FAILED = 230, 144, 145
@@ -48,15 +48,30 @@ def _fields(handle: Handle, ids: list[int]) -> list[int | None]:
 
 
 def _fabric(handle: Handle) -> Literal["ready", "not-started", "in-progress", "failed"] | None:
+    has_none = False
     for function, info in (
         ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),
         ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
     ):
-        if optional(function, handle, byref(info)) is None:
+        is_filled = if_it_can_tell(_fill, function, handle, info) if hasattr(pynvml, function) else None
+        if not is_filled:
+            has_none |= is_filled is False
             continue
         if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED:
             return "not-started"
         if info.state == pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS:
             return "in-progress"
         return "failed" if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status else "ready"
-    return None
+    # A GPU without a fabric has none to wait for.
+    return "ready" if has_none else None
+
+
+def _fill(function: str, handle: Handle, info: Structure) -> bool:
+    """False if the GPU does not support the call."""
+    try:
+        getattr(pynvml, function)(handle, byref(info))
+    except pynvml.NVMLError as error:
+        if error.value != NOT_SUPPORTED:
+            raise
+        return False
+    return True

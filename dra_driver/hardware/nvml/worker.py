@@ -88,7 +88,8 @@ class Worker:
             probe.join(give_up - time.monotonic())
         gpus = tuple(each for each, _ in found if isinstance(each, Sighting))
         lost = sum(1 for _, failure in found if failure and failure.code == protocol.GPU_IS_LOST)
-        return protocol.Scanned(count, gpus, lost)
+        hanging = sum(probe.is_alive() for probe in self._probes.values())
+        return protocol.Scanned(count, gpus, lost, hanging)
 
     def _send(self, message: object) -> None:
         with self._writing:
