@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from dra_driver.model.allocation import DeviceConfig, Request
+from dra_driver.model.allocation import DeviceConfig
 from dra_driver.model.document import Document
 from dra_driver.model.parameters import Parameters, by_precedence, parse_parameters
-from dra_driver.model.sharing_manifests import check_against_requests
+from dra_driver.model.sharing_manifests import WrittenRequest, check_against_requests
 from dra_driver.model.sharing_parameters import NvidiaConfig
 from dra_driver.model.validation import Invalid, child, convert
 
@@ -30,7 +30,7 @@ def _check_claims(data: object, place: str, driver: str) -> None:
         for i, item in enumerate(data):
             _check_claims(item, f"{place}[{i}]", driver)
     elif isinstance(data, dict) and place.endswith("spec.devices"):
-        requests = convert(data.get("requests") or [], list[Request], f"{place}.requests")
+        requests = convert(data.get("requests") or [], list[WrittenRequest], f"{place}.requests")
         written = convert(data.get("config") or [], list[DeviceConfig], f"{place}.config")
         configs = by_precedence(written, driver, f"{place}.config")
         check_against_requests(requests, [(c, each) for c, each in configs if isinstance(each, NvidiaConfig)])

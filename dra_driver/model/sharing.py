@@ -56,7 +56,7 @@ class Share(Struct, frozen=True, omit_defaults=True):
     exclusive: bool = False
     """It left no room for another, and so may do what the holder of an unshared device may."""
     mode: str = ""
-    """The `--consumable-shares` under which it is exclusive."""
+    """The `--consumable-shares` under which it was booked."""
     enforcer: str = "none"
     library: str = ""
     """HAMi-core's, on the host."""

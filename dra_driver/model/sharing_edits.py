@@ -1,6 +1,6 @@
 """What a container gets so that its limits hold, and how those limits are shown."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dra_driver.model.cdi import READ_WRITE, Edits, Mount
@@ -21,7 +21,7 @@ def under_hami(grant: Grant) -> bool:
 def mps_edits(record: ClaimRecord, grant: Grant, folder: str) -> Edits:
     env = [f"CUDA_MPS_PIPE_DIRECTORY={_MPS_PIPES}"]
     if grant.share and grant.share.enforcer == "mps":
-        mebibytes, cores = _limits(record, grant)
+        mebibytes, cores = _limits(record.grants, grant)
         env.append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={cores}")
         env += [f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={mebibytes}M"] if mebibytes else []
     mounts = (
@@ -34,8 +34,8 @@ def mps_edits(record: ClaimRecord, grant: Grant, folder: str) -> Edits:
 def hami_edits(record: ClaimRecord, grant: Grant, gpus: Mapping[str, Gpu], folder: str, locks: str) -> Edits:
     """For every grant of a claim that has one under HAMi-core, which counts all of a container's GPUs."""
     ordinal = sorted(record.gpus, key=lambda uuid: gpus[uuid].pci_bus_id).index(grant.gpu)
-    mebibytes, cores = _limits(record, grant) if under_hami(grant) else (0, ALL_CORES)
-    memory = f"{mebibytes or (gpus[grant.gpu].memory_bytes or 0) // MIB}m"
+    mebibytes, cores = hami_limits(record.grants, grant, gpus[grant.gpu])
+    memory = f"{mebibytes}m"
     env = [f"CUDA_DEVICE_MEMORY_LIMIT_{ordinal}={memory}", f"CUDA_DEVICE_SM_LIMIT_{ordinal}={cores}"]
     if grant.share is None or not under_hami(grant):
         return Edits(tuple(env))
@@ -71,11 +71,16 @@ def shown(grant: Grant) -> dict[str, Any]:
     return data
 
 
-def _limits(record: ClaimRecord, grant: Grant) -> tuple[int, int]:
+def hami_limits(grants: Sequence[Grant], grant: Grant, gpu: Gpu) -> tuple[int, int]:
+    mebibytes, cores = _limits(grants, grant) if under_hami(grant) else (0, ALL_CORES)
+    return mebibytes or (gpu.memory_bytes or 0) // MIB, cores
+
+
+def _limits(grants: Sequence[Grant], grant: Grant) -> tuple[int, int]:
     """In MiB and percent. A request for several devices may be given one of them twice."""
     shares = [
         each.share
-        for each in record.grants
+        for each in grants
         if each.share and (each.request, each.device) == (grant.request, grant.device)
     ]
     mebibytes = -(-sum(share.memory for share in shares) // MIB)

@@ -14,6 +14,7 @@ from dra_driver.model.facts import GpuFacts
 from dra_driver.model.gpu import Gpu
 from dra_driver.model.quantity import format_quantity, parse_quantity
 from dra_driver.model.sharing import ALL_CORES, FACTORY_SETTINGS, Mps, Settings, Share, Terms
+from dra_driver.model.sharing_hami import check_hami_limits
 from dra_driver.model.sharing_offer import all_memory
 from dra_driver.model.sharing_parameters import NvidiaConfig, position
 from dra_driver.model.sharing_plan import DAEMON_PREFIX, uuid_of
@@ -31,8 +32,10 @@ def with_share(grant: Grant, result: Result, gpu: Gpu, pool: Pool, terms: Terms)
     if share is None or grant.admin:
         return replace(grant, share=share) if share else grant
     name, everything = grant.device.name, all_memory(_memory(grant, gpu), terms.mode)
-    if everything and share.memory >= everything and share.cores in (0, ALL_CORES):
-        return replace(grant, share=replace(share, exclusive=True, mode=terms.mode))
+    share = replace(share, mode=terms.mode)
+    has_all_memory = everything and share.memory >= everything and share.cores in (0, ALL_CORES)
+    if has_all_memory or (terms.mode.isdigit() and share.shares >= int(terms.mode)):
+        return replace(grant, share=replace(share, exclusive=True))
     if terms.config is None:
         raise TransientError(
             f"{name}: the enforcer of its shares is not known until the config file is valid"
@@ -71,8 +74,9 @@ def with_configs(
         if grant.mps and daemons.setdefault(grant.request, grant.mps.daemon) != grant.mps.daemon:
             raise DriverError(
                 f"the request {grant.request!r} has fractions of several devices, and under the enforcer mps "
-                "a container reaches only one. Ask for one fraction, or for whole devices."
+                "a container reaches only one. Give each container a request for one fraction."
             )
+    check_hami_limits(configured, gpus)
     return configured
 
 
@@ -142,8 +146,11 @@ def _winner(grant: Grant, configs: Sequence[Config]) -> int | None:
     for i, (source, config) in enumerate(configs):
         if source.applies_to(grant.request):
             if config.suits(partition=grant.device.placement is not None):
-                return i
-            if source.requests:
+                # Or one sharer could cancel its class's time slice, and so lock the others out.
+                sets_nothing = not (config.mps or config.time_slice)
+                if not (sets_nothing and _is_fraction(grant) and source.source != "FromClass"):
+                    return i
+            elif source.requests:
                 raise config.wrong_kind(grant.request)
     return None
 
@@ -153,9 +160,13 @@ def _is_fraction(grant: Grant) -> bool:
 
 
 def _not_for_a_sharer(grant: Grant, field: str) -> Invalid:
+    mode = grant.share.mode if grant.share else ""
+    if mode == "unlimited":
+        other_way = "since under --consumable-shares unlimited no claim has a device to itself"
+    else:
+        other_way = f"or ask for all {mode} shares" if mode.isdigit() else "or claim the whole device"
     return Invalid(
-        field,
-        f"one sharer cannot set this for all of {grant.device.name}: remove it, or claim the whole device",
+        field, f"one sharer cannot set this for all of {grant.device.name}: remove it, {other_way}"
     )
 
 

@@ -11,7 +11,7 @@ from dra_driver.model.manifests import parameters_in
 from dra_driver.model.sharing import SharingConfig, parse_share_mode
 from dra_driver.model.sharing_parameters import MpsConfig
 from tests.support.objects import DRIVER, first_available, mig_request, parameters, request, template
-from tests.support.sharing import EXAMPLES, mps, nvidia, time_slicing
+from tests.support.sharing import EXAMPLES, fraction, mps, nvidia, time_slicing
 
 MIG = "MigDeviceConfig"
 
@@ -84,6 +84,14 @@ def test_values_are_read_as_nvidias_driver_reads_them():
 )
 def test_check_passes_what_an_allocation_may_make_valid(config, requests):
     assert checked(config, *requests).mps is not None
+
+
+def test_check_refuses_mps_for_some_of_the_cores():
+    with pytest.raises(DocumentError, match="the request 'gpu' names cores"):
+        checked(mps(), fraction("4Gi", 25))
+    for cores in (0, 100):
+        assert checked(mps(), fraction("81408Mi", cores)).mps is not None
+    assert checked(mps("gpu"), request(), fraction("4Gi", 25, "other")).mps is not None
 
 
 def test_check_looks_at_every_alternative_of_a_request():
