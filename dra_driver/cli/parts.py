@@ -46,7 +46,16 @@ class Parts:
         self.ledger = ledger = Ledger(str(flags.state), board, host, time.time)
         # Containers write to these folders, so they are beside the driver's state and not in it.
         beside, helpers = flags.state.parent, HelperPods(self.api, pool.node, flags.namespace or "")
-        self.daemons = Daemons(pool, board, ledger.locks, host.roots, beside, helpers, flags.image_name or "")
+        self.daemons = Daemons(
+            pool,
+            board,
+            ledger.locks,
+            host.roots,
+            beside,
+            helpers,
+            flags.image_name or "",
+            flags.image_pull_secrets,
+        )
         self.sharing = sharing = Sharing(
             board, ledger, host.roots, flags.host_root, beside, self.daemons, flags.consumable_shares
         )

@@ -31,6 +31,7 @@ class RunFlags(MachineFlags):
     pod_uid: str | None
     namespace: str | None
     image_name: str | None
+    image_pull_secrets: tuple[str, ...]
     consumable_shares: str
     allow_alpha_sharing: bool
     http_endpoint: str
@@ -49,6 +50,10 @@ def _share_mode(ctx: click.Context, parameter: click.Parameter, value: str) -> s
         return parse_share_mode(value)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def _names(ctx: click.Context, parameter: click.Parameter, value: str) -> tuple[str, ...]:
+    return tuple(value.replace(",", " ").split())
 
 
 @click.command()
@@ -76,6 +81,9 @@ def _share_mode(ctx: click.Context, parameter: click.Parameter, value: str) -> s
 )
 @flag("--namespace", "Where the pods of MPS daemons go.", callback=options.subdomain(63))
 @flag("--image-name", "The image of those pods: the driver's own.", metavar="IMAGE")
+@flag(
+    "--image-pull-secrets", "The pull secrets of those pods.", default="", metavar="NAME,...", callback=_names
+)
 @flag(
     "--consumable-shares",
     "Share every GPU as NVIDIA's driver does.",

@@ -1,7 +1,6 @@
 """HAMi-core's library, and the files that it needs for each claim."""
 
 import os
-import shutil
 import subprocess
 import sys
 from functools import lru_cache
@@ -11,6 +10,7 @@ from dra_driver.hardware.driver_files import find_nvml
 from dra_driver.hardware.elf import is_elf64
 from dra_driver.hardware.lookup import find_libraries, resolve
 from dra_driver.hardware.roots import Roots
+from dra_driver.hardware.trees import remove_tree
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.sharing_edits import HAMI_LIBRARY
 
@@ -47,8 +47,7 @@ def make_folder(folder: Path, locks: Path) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    if os.path.lexists(folder):
-        shutil.rmtree(folder, ignore_errors=True)
+    remove_tree(Path(folder))
 
 
 @lru_cache(maxsize=4)

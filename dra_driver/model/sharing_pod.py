@@ -1,5 +1,6 @@
 """The pod of an MPS control daemon. Its clients die with it, so it is not part of the driver's pod."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -9,6 +10,8 @@ from dra_driver.model.slices import Pool
 
 DAEMON_LABEL = "gpu-dra/daemon"
 DRIVER_LABEL = "gpu-dra/driver"
+OWN_PIPES = "sockets"
+"""In a daemon's folder."""
 
 _ROOT = "/driver-root"
 # A folder that every root has, so that no mount point is left in the NVIDIA driver's.
@@ -26,13 +29,19 @@ class Launch(Struct, frozen=True):
 
 
 def daemon_pod(
-    daemon: Daemon, launch: Launch, folder: str, image: str, pool: Pool, node_uid: str | None
+    daemon: Daemon,
+    launch: Launch,
+    folder: str,
+    image: str,
+    pool: Pool,
+    node_uid: str | None,
+    pull_secrets: Sequence[str] = (),
 ) -> dict[str, Any]:
     inside = _ROOT if launch.chroot else ""
     command = ["chroot", _ROOT, launch.program] if launch.chroot else [f"{_ROOT}{launch.program}"]
     env = {
         "CUDA_VISIBLE_DEVICES": ",".join(daemon.uuids),
-        "CUDA_MPS_PIPE_DIRECTORY": f"{_OWN}/pipe",
+        "CUDA_MPS_PIPE_DIRECTORY": f"{_OWN}/{OWN_PIPES}",
         "CUDA_MPS_LOG_DIRECTORY": f"{_OWN}/log",
         "NVIDIA_VISIBLE_DEVICES": "void",
     }
@@ -48,8 +57,8 @@ def daemon_pod(
         "securityContext": {"privileged": True, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
-            # Or it would keep alive every mount that the host had when it started.
-            {"name": "driver-root", "mountPath": _ROOT, "mountPropagation": "HostToContainer"},
+            # Kubernetes makes submounts read-only only where no mounts propagate.
+            {"name": "driver-root", "mountPath": _ROOT, "readOnly": True, "recursiveReadOnly": "IfPossible"},
             {"name": "daemon", "mountPath": f"{inside}{_OWN}"},
             {"name": "shm", "mountPath": f"{inside}/dev/shm"},
         ],
@@ -71,6 +80,7 @@ def daemon_pod(
             "nodeName": pool.node,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            "imagePullSecrets": [{"name": name} for name in pull_secrets],
             "hostPID": True,
             # A daemon that the kubelet restarted would serve without its limits.
             "restartPolicy": "Never",

@@ -1,5 +1,7 @@
 """Converge's part for sharing: a GPU's settings and MPS daemons follow its claims' records."""
 
+import os
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,7 @@ from dra_driver.node.sharing_daemons import Daemons
 from dra_driver.store import files
 
 _HAMI_PREFIX = "gpu-dra-hami-"
+_LOCK_TIMEOUT = 30
 
 
 class Unenforced(DriverError):
@@ -47,6 +50,7 @@ class Sharing:
         self._roots = roots
         self._runtime_root = runtime_root
         self._folder = str(folder)
+        self._hami_locks = f"{folder}/gpu-dra-vgpulock"
         self._daemons = daemons
         self._mode = mode
 
@@ -111,13 +115,18 @@ class Sharing:
             edits = mps_edits(record, grant, str(self._daemons.folder(daemon.name)))
         if any(map(under_hami, record.grants)):
             self._check_libraries(record)
-            folder, locks = self._hami_folder(record.claim.uid), f"{self._ledger.locks.folder}/vgpu"
-            hami.make_folder(Path(folder), Path(locks))
+            folder, locks = self._hami_folder(record.claim.uid), self._hami_locks
+            with self._ledger.locks.hold("hami", time.monotonic() + _LOCK_TIMEOUT):
+                hami.make_folder(Path(folder), Path(locks))
             edits += hami_edits(record, grant, gpus, folder, locks)
         return edits
 
     def remove_files(self, claim_uid: str) -> None:
         hami.remove_folder(self._hami_folder(claim_uid))
+        if os.path.lexists(self._hami_locks):
+            with self._ledger.locks.hold("hami", time.monotonic() + _LOCK_TIMEOUT):
+                if not self.claims_with_files():
+                    hami.remove_folder(self._hami_locks)
 
     def claims_with_files(self) -> set[str]:
         names = files.names(self._folder)

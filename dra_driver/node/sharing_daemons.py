@@ -1,7 +1,7 @@
 """Starts and stops MPS control daemons. One may serve several GPUs, so each has a lock of its own."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +35,15 @@ class _Failure(NamedTuple):
 
 class Daemons:
     def __init__(
-        self, pool: Pool, board: Board, locks: Locks, roots: Roots, folder: Path, pods: HelperPods, image: str
+        self,
+        pool: Pool,
+        board: Board,
+        locks: Locks,
+        roots: Roots,
+        folder: Path,
+        pods: HelperPods,
+        image: str,
+        pull_secrets: Sequence[str],
     ) -> None:
         self.namespace = pods.namespace
         self._pool = pool
@@ -45,6 +53,7 @@ class Daemons:
         self._folder = folder
         self._pods = pods
         self._image = image
+        self._pull_secrets = pull_secrets
         self._failures: dict[str, _Failure] = {}
 
     def folder(self, name: str) -> Path:
@@ -66,30 +75,42 @@ class Daemons:
         """Whether its limits were read back in this boot."""
         return files.read(self._ready_file(daemon.name)) == msgspec.json.encode(daemon)
 
+    def is_silent(self, name: str) -> bool:
+        """One that is being started or stopped, or cannot be asked, is not known to be."""
+        with suppress(DriverError), self._locks.hold(_lock(name), time.monotonic() + _POLL):
+            return not mps.answers(self._roots, self.folder(name))
+        return False
+
     def ensure(self, daemon: Daemon, deadline: float) -> None:
         name, folder = daemon.name, self.folder(daemon.name)
         with self._locks.hold(_lock(name), deadline):
-            if self.is_ready(daemon) and mps.answers(self._roots, folder):
+            # Twice, because to replace it ends its clients.
+            if self.is_ready(daemon) and any(mps.answers(self._roots, folder) for _ in range(2)):
                 return
             if (failure := self._failures.get(name)) and time.monotonic() < failure.retry_at:
                 raise failure.error.with_traceback(None)
             launch = self.launch()
             deadline = min(deadline, time.monotonic() + _LONGEST_START)
-            outdated = files.read(self._ready_file(name)) is not None and not self.is_ready(daemon)
+            # Then it is outdated or has fallen silent. Any other may still be starting.
+            has_served = mps.is_open_to_containers(folder)
             pod = self._find(name)
-            if pod and (pod.is_over or outdated):
+            if pod and (pod.is_over or has_served):
+                log.warning("replacing an MPS daemon", pod=name, state=pod.state)
                 self._pods.delete(pod)
                 self._await_end(name, deadline)
                 pod = None
             files.remove(self._ready_file(name))
-            mps.make_folder(folder)
             if pod is None:
+                mps.make_folder(folder)
                 log.info("starting an MPS daemon", pod=name, devices=daemon.uuids)
                 node = self._board.node.node
                 uid = node.metadata.uid if node else None
-                self._pods.create(daemon_pod(daemon, launch, str(folder), self._image, self._pool, uid))
-            self._await_answer(name, deadline, is_new=pod is None)
+                self._pods.create(
+                    daemon_pod(daemon, launch, str(folder), self._image, self._pool, uid, self._pull_secrets)
+                )
+            self._await_answer(daemon, deadline, is_new=pod is None)
             mps.set_limits(self._roots, folder, daemon)
+            mps.open_to_containers(folder)
             files.write(self._ready_file(name), msgspec.json.encode(daemon), durable=False)
             self._failures.pop(name, None)
 
@@ -141,7 +162,8 @@ class Daemons:
                 raise TransientError(f"the earlier MPS daemon {self.namespace}/{name} has not ended yet")
             time.sleep(_POLL)
 
-    def _await_answer(self, name: str, deadline: float, *, is_new: bool) -> None:
+    def _await_answer(self, daemon: Daemon, deadline: float, *, is_new: bool) -> None:
+        name = daemon.name
         title = f"the MPS daemon {self.namespace}/{name}"
         while not mps.answers(self._roots, self.folder(name)):
             pod = self._find(name)
@@ -150,6 +172,8 @@ class Daemons:
                 raise TransientError(f"{title} has ended")
             if pod.is_over:
                 way_out = "Check the node's MPS installation."
+                if daemon.multi_user:
+                    way_out += " The enforcer mps and multiUser need its option -M, which release 535 lacks."
                 raise self._failed(name, DriverError(f"{title} ended: its pod is {pod.state}. {way_out}"))
             if time.monotonic() > deadline:
                 way_out = "See its Events, or delete it to get another."

@@ -1,4 +1,4 @@
-"""Notices an MPS daemon that has died, and removes the daemons and folders that no claim has."""
+"""Notices an MPS daemon that is dead or silent, and removes the daemons and folders that no claim has."""
 
 import time
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from dra_driver.node.sharing import Sharing
 from dra_driver.node.sharing_daemons import Daemons
 
 _SWEEP = 60.0
+_PROBE = 15.0
 _WHILE_MISSING = 2.0
 _TIMEOUT = 30.0
 
@@ -34,6 +35,7 @@ class SharingUpkeep:
         self._daemons = daemons
         self._converge_soon = converge_soon
         self._next_sweep = 0.0
+        self._next_probe = 0.0
 
     def step(self) -> float | None:
         node = self._board.node
@@ -55,11 +57,16 @@ class SharingUpkeep:
         missing = wanted.keys() - running
         for name in missing:
             self._converge_soon(wanted[name])
+        if time.monotonic() >= self._next_probe:
+            for name in filter(self._daemons.is_silent, wanted.keys() & running):
+                self._converge_soon(wanted[name])
+            self._next_probe = time.monotonic() + _PROBE
         if time.monotonic() >= self._next_sweep:
             self._sweep((running | self._daemons.with_folders()) - wanted.keys())
             self._next_sweep = time.monotonic() + _SWEEP
+        due = min(self._next_sweep, self._next_probe) if wanted else self._next_sweep
         # A daemon whose pod is being deleted may still answer, and so pass for running.
-        return _WHILE_MISSING if missing else max(self._next_sweep - time.monotonic(), 0)
+        return _WHILE_MISSING if missing else max(due - time.monotonic(), 0)
 
     def _sweep(self, daemons: set[str]) -> None:
         """A record is written before its daemon or folder is made, so one without a record is a stray."""

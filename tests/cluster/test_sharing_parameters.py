@@ -47,7 +47,11 @@ def test_pods_share_claims_through_a_crash_and_leave_the_gpus_as_they_were(node,
     assert [settings(sim, 0), settings(sim, 1)] == during
     (name,) = (pod["metadata"]["name"] for pod in daemons(node))
     pid = daemon_pid(running, name)
-    assert ask_daemon(node, sim, running, name, PERCENTAGE, f"{MEMORY} 0") == ["50.0", "10240M"]
+    assert ask_daemon(node, sim, running, name, PERCENTAGE, f"{MEMORY} 0") == ["50.0", "10G"]
+    mounts = [line.split() for line in node.run("cat", f"/proc/{pid.strip()}/mounts").stdout.splitlines()]
+    options = {each[1]: each[3].split(",") for each in mounts}
+    assert "ro" in options["/driver-root"]
+    assert "nosymfollow" in options["/mnt/sockets"]
     assert cuda_env(node, served[0]) == {"CUDA_MPS_PIPE_DIRECTORY": "/tmp/nvidia-mps"}
     node.exec(served[0], "touch", "/dev/shm/common")
     node.exec(served[1], "sh", "-c", "test -e /dev/shm/common && test -S /tmp/nvidia-mps/control")
@@ -82,9 +86,9 @@ def test_a_reboot_or_a_lost_pod_brings_settings_and_daemons_back(node, ns, drive
             (pod,) = daemons(node) or [earlier]
             return pod["metadata"]["uid"] != earlier["metadata"]["uid"] and pod
 
-        pod = eventually(replaced)
-        query = f"{MEMORY} {gpu(sim, 2)['partitions'][0]['uuid']}"
-        expect(lambda: ask_daemon(node, sim, running, pod["metadata"]["name"], query), ["2048M"])
+        pod = eventually(replaced, 60)
+        query = f"{MEMORY} 0"
+        expect(lambda: ask_daemon(node, sim, running, pod["metadata"]["name"], query), ["2G"])
         return pod
 
     (first,) = daemons(node)
@@ -97,7 +101,9 @@ def test_a_reboot_or_a_lost_pod_brings_settings_and_daemons_back(node, ns, drive
     second = wait_for_a_daemon_after(first)
     expect(lambda: [settings(sim, i) for i in range(3)], [("DEFAULT", 2), ("DEFAULT", 2), AS_NEW])
     node.delete(second)
-    wait_for_a_daemon_after(second)
+    third = wait_for_a_daemon_after(second)
+    node.run("rm", running.plugin_dir / third["metadata"]["name"] / "pipe/control")
+    wait_for_a_daemon_after(third)
 
     # The claim ends while the driver is down, so no unprepare ever comes.
     running.kill()
@@ -110,7 +116,6 @@ def test_a_reboot_or_a_lost_pod_brings_settings_and_daemons_back(node, ns, drive
 def test_one_daemon_serves_a_claims_gpus_and_one_that_fails_is_rolled_back(node, ns, driver, tmp_path):
     sim = Simulation.create(tmp_path / "gpus", "2xH100-80GB")
     running = driver(sim, flags=[*QUICK, *mps_flags(node)])
-    uuids = sorted(gpu(sim, i)["uuid"] for i in range(2))
     limits = mps(defaultPinnedDeviceMemoryLimit="1Gi", defaultPerDevicePinnedMemoryLimit={"1": "3Gi"})
     claim = node.allocate(ns.claim("both", request(count=2), config=[limits]), "gpu-0", "gpu-1")
     tool = sim.host / "usr/bin/nvidia-cuda-mps-control"
@@ -124,7 +129,7 @@ def test_one_daemon_serves_a_claims_gpus_and_one_that_fails_is_rolled_back(node,
     tool.write_text(working)
     assert running.plugin.prepare(claim).error == ""
     (name,) = (pod["metadata"]["name"] for pod in daemons(node))
-    assert ask_daemon(node, sim, running, name, *(f"{MEMORY} {uuid}" for uuid in uuids)) == ["1024M", "3072M"]
+    assert ask_daemon(node, sim, running, name, f"{MEMORY} 0", f"{MEMORY} 1") == ["1G", "3G"]
 
     # A daemon must not outlive its claim on a GPU that is gone, or it would block the reset.
     sim.lose(0)

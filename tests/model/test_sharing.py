@@ -196,6 +196,49 @@ def test_the_sum_of_numbered_shares_is_checked():
         check_free(record(ticket, uid="u2", terms=terms), by_uuid(holding(h100(), record(ticket))), terms)
 
 
+@pytest.mark.parametrize(
+    "nothing", [nvidia({"strategy": "TimeSlicing"}), time_slicing("Default"), nvidia(None)]
+)
+def test_a_sharers_config_that_sets_nothing_leaves_the_time_slice_of_its_class(nothing):
+    config = [from_class(time_slicing("Long")), nothing]
+    assert record(share("gpu-0", "1Gi"), config=config).grants[0].settings.time_slice == 3
+    assert not record(share("gpu-0", ALL_MEMORY), config=config).grants[0].settings.time_slice
+
+
+def test_all_the_numbered_shares_are_exclusive_and_a_refusal_names_only_what_can_be_done():
+    def sliced(mode, **consumed):
+        ticket = share("gpu-0", "0") | {"consumedCapacity": consumed}
+        return record(ticket, config=[time_slicing("Long")], terms=Terms(mode=mode)).grants[0]
+
+    assert sliced("4", shares="4").settings.time_slice == 3
+    with pytest.raises(DriverError, match="or ask for all 4 shares"):
+        sliced("4", shares="3", memory="81559Mi")
+    with pytest.raises(DriverError, match="no claim has a device to itself"):
+        sliced("unlimited", memory="81559Mi")
+
+
+@pytest.mark.parametrize(
+    ("asked", "refused"),
+    [
+        ([("a", 0, "1Gi"), ("b", 1, "60Gi"), ("c", 2, "1Gi")], "'a' and 'c'|'b' and 'c'"),
+        ([("a", 0, "1Gi"), ("b", 0, "2Gi")], "'a' and 'b'"),
+        ([("a", 0, "1Gi"), ("b", 1, "1Gi"), ("b", 2, "1Gi"), ("b", 2, "1Gi")], "with 'b' could"),
+        ([("a", 0, "1Gi"), ("b", 1, ALL_MEMORY), ("c", 2, "1Gi")], "'b' and 'c'"),
+        ([("a", 0, "1Gi"), ("b", 1, "1Gi"), ("c", 2, "1Gi")], ""),
+        ([("a", 0, "1Gi"), ("b", 1, ALL_MEMORY)], ""),
+        ([("a", 0, "1Gi"), ("a", 1, "1Gi"), ("a", 1, "1Gi")], ""),
+    ],
+)
+def test_hami_limits_must_be_right_for_every_choice_of_requests(asked, refused):
+    results = [share(f"gpu-{index}", memory) | {"request": name} for name, index, memory in asked]
+    gpus = [h100(index=i) for i in range(3)]
+    if refused:
+        with pytest.raises(DriverError, match=f"({refused}).*a claim of its own"):
+            record(*results, gpus=gpus, terms=UNDER_HAMI)
+    else:
+        assert len(record(*results, gpus=gpus, terms=UNDER_HAMI).grants) == len(asked)
+
+
 def test_one_request_cannot_span_two_daemons():
     with pytest.raises(DriverError, match="fractions of several devices"):
         record(share("gpu-0", "1Gi"), share("gpu-1", "1Gi"), gpus=[h100(), h100(index=1)], terms=UNDER_MPS)
@@ -261,6 +304,8 @@ def test_a_real_daemon_runs_in_the_drivers_root():
     assert container["command"] == ["chroot", "/driver-root", launch.program, "-f"]
     mounts = [each["mountPath"] for each in container["volumeMounts"]]
     assert mounts == ["/driver-root", "/driver-root/mnt", "/driver-root/dev/shm"]
+    root = {"name": "driver-root", "mountPath": "/driver-root"}
+    assert container["volumeMounts"][0] == root | {"readOnly": True, "recursiveReadOnly": "IfPossible"}
 
 
 def test_a_setting_goes_back_with_the_last_claim_that_has_a_stake_in_it():

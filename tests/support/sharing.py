@@ -96,7 +96,7 @@ def daemons(node: Node) -> list[Object]:
 def ask_daemon(node: Node, sim: Simulation, driver: Driver, name: str, *commands: str) -> list[str]:
     env = {"CUDA_MPS_PIPE_DIRECTORY": str(driver.plugin_dir / name / "pipe")}
     tool = sim.host / "usr/bin/nvidia-cuda-mps-control"
-    return node.run(tool, input="\n".join(commands), env=env).stdout.split()
+    return node.run(tool, input="\n".join(commands), env=env, check=False).stdout.split()
 
 
 def daemon_pid(driver: Driver, name: str) -> str:

@@ -1,6 +1,7 @@
 """`nvidia-cuda-mps-control`: the control daemon, and the client that talks to it.
 
-No CUDA client ever connects, so the daemon starts no server and holds no GPU.
+No CUDA client ever connects, so the daemon starts no server and holds no GPU. Its sockets and limits follow
+release 535's program, and `-M` and the pid file those of later ones.
 """
 
 import argparse
@@ -11,16 +12,18 @@ import select
 import signal
 import socket
 import sys
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from dra_driver.sim import mig
 from dra_driver.sim.bell import Bell
 from dra_driver.sim.store import Store
 
 # Relative to the pipe folder, whose own path may be too long for a socket.
 _SOCKET = Path("control")
+_ROOTS_SOCKET = Path("control_privileged")
+_LOCK_FILE = Path("control_lock")
 _PID_FILE = Path("nvidia-cuda-mps-control.pid")
+_POLL = 0.2
 
 
 def run(store: Store, arguments: list[str]) -> int:
@@ -48,7 +51,7 @@ def run(store: Store, arguments: list[str]) -> int:
 
 def _ask(line: str) -> str:
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str(_SOCKET))
+        connection.connect(str(_SOCKET if os.geteuid() or not _ROOTS_SOCKET.exists() else _ROOTS_SOCKET))
         connection.sendall(f"{line}\n".encode())
         with connection.makefile() as reply:
             return reply.read()
@@ -59,16 +62,20 @@ def _start(store: Store, pipes: Path, foreground: bool, multi_user: bool) -> int
     daemon = _Daemon(store, log)
     pipes.mkdir(parents=True, exist_ok=True)
     os.chdir(pipes)
-    with _PID_FILE.open("a") as pid_file, socket.socket(socket.AF_UNIX) as listener:
+    # As the real one, it follows a link here.
+    with _LOCK_FILE.open("a"), _PID_FILE.open("a") as pid_file, ExitStack() as stack:
         try:
             fcntl.flock(pid_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             print("An instance of this daemon is already running", file=sys.stderr)
             return 1
-        _SOCKET.unlink(missing_ok=True)
-        listener.bind(str(_SOCKET))
-        _SOCKET.chmod(0o666)
-        listener.listen()
+        listeners = []
+        for path, mode in ((_ROOTS_SOCKET, 0o755), (_SOCKET, 0o666)):
+            listeners.append(listener := stack.enter_context(socket.socket(socket.AF_UNIX)))
+            path.unlink(missing_ok=True)
+            listener.bind(str(path))
+            path.chmod(mode)
+            listener.listen()
         pid = os.getpid() if foreground else os.fork()
         if pid:
             pid_file.truncate(0)
@@ -77,7 +84,7 @@ def _start(store: Store, pipes: Path, foreground: bool, multi_user: bool) -> int
             _detach()
         if foreground or not pid:
             daemon.log(f"Starting control daemon{' for all users' if multi_user else ''}")
-            daemon.serve(listener)
+            daemon.serve(listeners)
     return 0
 
 
@@ -94,29 +101,27 @@ class _Daemon:
         self._log = log
         self._boot_id = store.node().boot_id
         self._percentage = 100.0
-        self._limits: dict[str, str] = {}
-        known = []
-        for gpu in map(store.gpu, store.node().listed):
-            known.append([gpu.uuid, *(mig.uuid_of(gpu, *pair) for pair in mig.devices(gpu))])
-        names = {uuid: uuid for uuids in known for uuid in uuids}
-        names |= {str(index): uuids[0] for index, uuids in enumerate(known)}
-        wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-        visible = [uuids[0] for uuids in known] if wanted is None else wanted.split(",")
-        self._devices = [names[name] for name in visible if name in names]
+        self._mebibytes: dict[int, int] = {}
 
     def log(self, message: str) -> None:
         with suppress(OSError), self._log.open("a") as log:  # As the real one, it runs without a log.
             print(message, file=log)
 
-    def serve(self, listener: socket.socket) -> None:
+    def serve(self, listeners: list[socket.socket]) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         try:
-            with closing(Bell(self._store)) as bell:
+            with ExitStack() as stack:
+                bell = None
+                with suppress(OSError):  # In a pod the state is read-only, so there it polls.
+                    bell = stack.enter_context(closing(Bell(self._store)))
                 while self._store.node().boot_id == self._boot_id:
-                    if bell.fileno() in select.select([listener.fileno(), bell.fileno()], [], [])[0]:
+                    watched = [each.fileno() for each in listeners] + ([bell.fileno()] if bell else [])
+                    select.select(watched, [], [], None if bell else _POLL)
+                    if bell:
                         bell.wait(0)
+                    if not (called := select.select(listeners, [], [], 0)[0]):
                         continue
-                    with suppress(OSError), listener.accept()[0] as connection:
+                    with suppress(OSError), called[0].accept()[0] as connection:
                         connection.settimeout(5)
                         with connection.makefile(errors="replace") as request:
                             words = request.readline().split()
@@ -126,7 +131,6 @@ class _Daemon:
                             return
                         connection.sendall(self._answer(words).encode())
         finally:
-            _SOCKET.unlink(missing_ok=True)
             _PID_FILE.unlink(missing_ok=True)
             self.log("Exiting")
 
@@ -138,22 +142,20 @@ class _Daemon:
             case ["get_default_active_thread_percentage"]:
                 return f"{self._percentage:.1f}\n"
             case ["set_default_active_thread_percentage", value]:
-                if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", value) or not 0 < float(value) <= 100:
-                    return f"Invalid percentage {value}\n"
-                self._percentage = float(value)
+                if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value) and 0 < float(value) <= 100:
+                    self._percentage = float(value)
                 return f"{self._percentage:.1f}\n"
             case ["get_default_device_pinned_mem_limit", name]:
-                device = self._device(name)
-                return f"{self._limits.get(device, '0M')}\n" if device else f"Invalid device {name}\n"
+                # What is no number reads as device 0.
+                mebibytes = self._mebibytes.get(int(name) if name.isdecimal() else 0)
+                if not mebibytes:
+                    return ""
+                return f"{mebibytes // 1024}G\n" if mebibytes >= 1024 else f"{mebibytes}M\n"
             case ["set_default_device_pinned_mem_limit", name, limit]:
-                if not (device := self._device(name)):
-                    return f"Invalid device {name}\n"
-                if not re.fullmatch(r"[0-9]+[MG]", limit):
-                    return f"Invalid limit {limit}\n"
-                self._limits[device] = limit
+                if name.isdecimal():
+                    valid = re.fullmatch(r"([0-9]+)([MG])", limit)
+                    self._mebibytes[int(name)] = (
+                        int(valid[1]) * (1024 if valid[2] == "G" else 1) if valid else 0
+                    )
                 return ""
-        return "Invalid command\n"
-
-    def _device(self, name: str) -> str | None:
-        """By UUID, or by its place among the daemon's devices."""
-        return next((uuid for n, uuid in enumerate(self._devices) if name in (uuid, str(n))), None)
+        return f'Unknown command "{words[0]}"\n'

@@ -84,6 +84,9 @@ spec:
         {{- if include "gpu-dra.mps" . }}
         - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
         - {name: IMAGE_NAME, value: {{ include "gpu-dra.image" . | quote }}}
+        {{- with .Values.imagePullSecrets }}
+        - {name: IMAGE_PULL_SECRETS, value: "{{ range $i, $each := . }}{{ if $i }},{{ end }}{{ $each.name }}{{ end }}"}
+        {{- end }}
         {{- end }}
         {{- if $simulate.enabled }}
         - {name: SIMULATE, value: {{ $simulate.path | quote }}}

@@ -95,6 +95,11 @@ spec:
       variables.resource != 'pods' || request.operation != 'CREATE' || (
         !variables.after.spec.?automountServiceAccountToken.orValue(true) &&
         !has(variables.after.spec.initContainers) &&
+        {{- /* A pod that names none is given those of its account, which the chart does not know. */}}
+        {{- with .Values.imagePullSecrets }}
+        variables.after.spec.?imagePullSecrets.orValue([]).all(s,
+          s.?name.orValue('') in [{{ range $i, $each := . }}{{ if $i }}, {{ end }}'{{ $each.name }}'{{ end }}]) &&
+        {{- end }}
         variables.after.spec.?volumes.orValue([]).all(v, has(v.hostPath) || has(v.emptyDir)) &&
         variables.after.spec.containers.all(c,
           !has(c.envFrom) && c.?env.orValue([]).all(e, !e.?valueFrom.?secretKeyRef.hasValue())))
