@@ -32,7 +32,9 @@ jobs:
         : "${REGISTRY:?set the repository variable REGISTRY}"
         version=$(python -c 'import tomllib; print(tomllib.load(open("pyproject.toml", "rb"))["project"]["version"])')
         [ "$GITHUB_REF_NAME" = "v$version" ] || { echo "pyproject.toml has version $version"; exit 1; }
-        grep -qxF "appVersion: $version" manifests/chart/Chart.yaml || { echo "Chart.yaml has another version"; exit 1; }
+        for key in version appVersion; do
+          grep -qxF "$key: $version" manifests/chart/Chart.yaml || { echo "Chart.yaml has another $key"; exit 1; }
+        done
         echo "VERSION=$version" >>"$GITHUB_ENV"
 
     - name: Build the wheel, the chart and the plain file

@@ -25,6 +25,7 @@ from dra_driver.node.configure import Configurer
 from dra_driver.node.loops import Loop, Loops
 from dra_driver.node.register import Registrar
 from dra_driver.node.rivals import Rivals
+from dra_driver.node.vet import Vetter
 
 log = structlog.get_logger()
 
@@ -51,6 +52,7 @@ class Daemon:
         p.board.listen(health.changed, OFFER_FACTS)
         serve = partial(Plugin, p.pool.driver, paths, DraService(calls.prepare, calls.unprepare), health)
         self._registrar = Registrar(p.board, p.ledger.locks, paths, serve, flags.poll_interval)
+        self._registrar.vet = Vetter(p.board, host.roots, nvml, self._registrar.has_peer).objection
         adopter = Adopter(p.pool, p.board, p.ledger, host, paths.dra.with_name("checkpoint.json"))
         device_plugins = plugins.with_name("device-plugins")
         self._rivals = Rivals(
@@ -80,7 +82,7 @@ class Daemon:
         if self._leader_lock is None:
             p.loop(loops, "follow", self._recall)
         loops.start(Loop("lead", self._lead, blocks=True))
-        p.loop(loops, "register", self._registrar.step, "holds")
+        p.loop(loops, "register", self._registrar.step, "holds", "leading")
         loops.start(Loop("watch-node", p.node.mirror.follow, blocks=True))
         loops.start(Loop("watch-pods", p.pods.mirror.follow, blocks=True))
         p.loop(loops, "workloads", p.workloads.step, "pods")
@@ -135,7 +137,7 @@ class Daemon:
         """A follower is ready once registered, or an upgrade would wait for a leader that waits for it."""
         node = self._parts.board.node
         if not node.registered:
-            return node.held("rival") or "not registered with the kubelet"
+            return node.held("rival") or self._registrar.objection or "not registered with the kubelet"
         if node.entries is None:
             return node.config_error or "the config is not known yet"
         unpublished = self._leader and not self._leader.publisher.published

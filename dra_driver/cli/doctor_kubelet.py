@@ -7,15 +7,15 @@ from dra_driver.cli import doctor_processes as processes
 from dra_driver.cli.admin_client import AdminClient
 from dra_driver.cli.run import RunFlags
 from dra_driver.kubelet.device_plugins import GPU_RESOURCE, answering_plugin
-from dra_driver.kubelet.sockets import answers
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.fleet.findings import Finding
 from dra_driver.model.fleet.gates import is_on_in_kubelet, kubelet_release, parse_version
 from dra_driver.model.fleet.objects import Node
 from dra_driver.model.fleet.runtime import judge_runtime
 from dra_driver.model.objects import Pod
+from dra_driver.model.rival_pods import mig_manager_among
 from dra_driver.model.status import Status
-from dra_driver.node.register import NVIDIA_DRIVER
+from dra_driver.node.register import answering_in, senior_dra_plugin
 
 _KUBELET_ROOT = "/var/lib/kubelet"
 _ONE_OWNER = "Take it off this node. The driver offers nothing until it has gone."
@@ -70,8 +70,8 @@ class KubeletChecks:
         if status:
             rival = next((hold.detail for hold in status.holds if hold.reason == "rival"), "")
         else:
-            folders = [self._plugins / name for name in (self._flags.driver_name, NVIDIA_DRIVER)]
-            socket = next((s for folder in folders for s in folder.glob("dra*.sock") if answers(s)), None)
+            own = self._plugins / self._flags.driver_name
+            socket = answering_in(own) or senior_dra_plugin(own)
             rival = f"another DRA plugin for NVIDIA GPUs answers on {socket}" if socket else ""
         if rival:
             yield Finding("rivals", "failure", rival, _ONE_OWNER)
@@ -81,10 +81,9 @@ class KubeletChecks:
         holds = [hold for gpu in (status.gpus if status else ()) for hold in gpu.holds]
         for detail in sorted({hold.detail for hold in holds if hold.reason == "device-plugin-holder"}):
             yield Finding("rivals", "warning", detail, "End that pod, and its GPUs are offered.")
-        for pod in pods:
-            if pod.metadata.labels.get("app") == "nvidia-mig-manager":
-                detail = f"NVIDIA's MIG manager runs here (pod {pod}), so the driver changes no layout"
-                yield Finding("rivals", "warning", detail, "Take it off this node, or leave layouts to it.")
+        if pod := mig_manager_among(pods):
+            detail = f"NVIDIA's MIG manager runs here (pod {pod}), so the driver changes no layout"
+            yield Finding("rivals", "warning", detail, "Take it off this node, or leave layouts to it.")
 
 
 def _registration(status: Status | None, is_published: bool | None) -> Finding:

@@ -62,10 +62,6 @@ def xid_fault(xid: int, span: Span | None, now: float) -> Fault:
     return Fault(kind, detail, now, str(xid), span, latest=math.ceil(now))
 
 
-def after_xid(health: Health, xid: int, span: Span | None, now: float) -> Health:
-    return with_fault(health, xid_fault(xid, span, now))
-
-
 def after_failed_read(health: Health, kind: Kind, detail: str, now: float) -> Health:
     """A timeout says less than a definite answer did before it, so it replaces none."""
     if kind != "unresponsive":

@@ -36,7 +36,22 @@ class _ClaimName(_Object, frozen=True):
     resource_claim_name: str | None = None
 
 
+class _SecurityContext(_Object, frozen=True):
+    privileged: bool = False
+
+
+class _Container(_Object, frozen=True):
+    name: str
+    security_context: _SecurityContext = _SecurityContext()
+
+
+class _Volume(_Object, frozen=True):
+    host_path: _Object | None = None
+
+
 class _PodSpec(_Object, frozen=True):
+    containers: tuple[_Container, ...] = ()
+    volumes: tuple[_Volume, ...] = ()
     node_selector: dict[str, str] = {}
     resource_claims: tuple[_ClaimName, ...] = ()
 
@@ -59,6 +74,12 @@ class Pod(_Object, frozen=True):
     def kubelet_uid(self) -> str:
         """The kubelet knows a static pod by another UID than the API server does."""
         return self.metadata.annotations.static_uid or self.metadata.uid
+
+    @property
+    def reaches_host(self) -> bool:
+        """Any tenant can copy a node agent's names and labels, but Pod Security denies it this."""
+        privileged = any(container.security_context.privileged for container in self.spec.containers)
+        return privileged or any(volume.host_path is not None for volume in self.spec.volumes)
 
     @property
     def finished(self) -> bool:

@@ -53,7 +53,7 @@ class Publisher:
         self._must_probe = True
 
     def step(self) -> float | None:
-        if self._must_probe and not self._board.node.held("rival"):
+        if self._must_probe and (self._board.node.registered or not self._board.node.held("rival")):
             self._probe()
         node, items = self._board.node, self._slices.mirror.items
         if items is None:

@@ -10,6 +10,7 @@ import structlog
 
 from dra_driver.kubelet.plugin import Plugin
 from dra_driver.kubelet.sockets import SocketPaths, answers
+from dra_driver.model.commands import STATE_FOLDER
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices
 from dra_driver.store import files
@@ -18,6 +19,7 @@ from dra_driver.store.locks import Locks
 log = structlog.get_logger()
 
 NVIDIA_DRIVER = "gpu.nvidia.com"
+_HAMI_DRIVER = "hami-core-gpu.project-hami.io"
 _WHILE_WAITING = 0.5
 
 
@@ -30,6 +32,9 @@ class Registrar:
         serve: Callable[[Callable[[bool, str], None]], Plugin],
         poll: float,
     ) -> None:
+        self.vet: Callable[[], str] = lambda: ""
+        self.objection = ""
+        """Why this instance does not serve beside another."""
         self._board = board
         self._locks = locks
         self._paths = paths
@@ -43,6 +48,10 @@ class Registrar:
         self._stopped = False
 
     def step(self) -> float | None:
+        self.objection = "" if self._plugin else self.vet()
+        self._notices.say("vet", self.objection and f"not taking over: {self.objection}")
+        if self.objection:
+            return _WHILE_WAITING
         with self._lock:
             if self._stopped:
                 return None
@@ -70,7 +79,7 @@ class Registrar:
                     files.remove(f"{self._locks.folder}/{self._paths.dra.name}")
 
     def has_peer(self) -> bool:
-        return _answering(self._paths.dra.parent) is not None
+        return answering_in(self._paths.dra.parent) is not None
 
     def other_dra_plugin(self) -> Path | None:
         own = self._paths.dra.parent
@@ -80,7 +89,7 @@ class Registrar:
                 self._board.post(registered=False)
                 self._refused = self._plugin is not None
                 return namesake
-        return None if own.name == NVIDIA_DRIVER else _answering(own.with_name(NVIDIA_DRIVER))
+        return senior_dra_plugin(own)
 
     def _withdraw(self, grace: float) -> None:
         if self._plugin:
@@ -125,5 +134,16 @@ class Registrar:
                     files.remove(str(path))
 
 
-def _answering(folder: Path) -> Path | None:
+def answering_in(folder: Path) -> Path | None:
     return next((socket for socket in sorted(folder.glob("dra*.sock")) if answers(socket)), None)
+
+
+def senior_dra_plugin(own: Path) -> Path | None:
+    """A plugin of another name for the same GPUs. Of two gpu-dra, the default name wins, then the lower."""
+    seniors = [_HAMI_DRIVER]
+    if own.name != NVIDIA_DRIVER:
+        twins = (state.parent.name for state in own.parent.glob(f"*/{STATE_FOLDER}"))
+        seniors += [NVIDIA_DRIVER, *(name for name in twins if name < own.name)]
+    return next(
+        filter(None, (answering_in(own.with_name(name)) for name in seniors if name != own.name)), None
+    )

@@ -7,6 +7,7 @@ from dra_driver.kubelet.device_plugins import GPU_RESOURCE, Holding, answering_p
 from dra_driver.model.facts import GpuFacts
 from dra_driver.model.node_facts import EVERY_GPU
 from dra_driver.model.objects import Pod
+from dra_driver.model.rival_pods import allocator_among, mig_manager_among
 from dra_driver.node.adopt import Adopter
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices
@@ -30,6 +31,7 @@ class Rivals:
         self._adopter = adopter
         self._poll = poll
         self._notices = Notices()
+        self._rival_pod: Pod | None = None
         self._checkpoint: tuple[bytes | None, list[Holding] | None] = None, []
 
     def step(self) -> float:
@@ -66,13 +68,15 @@ class Rivals:
             for name, amount in (node.status.allocatable if node else {}).items()
         )
         socket = answering_plugin(self._folder, gpus_advertised=advertised)
-        return f"a device plugin answers on {socket}" if socket else ""
+        if socket:
+            return f"a device plugin answers on {socket}"
+        if (pods := self._board.node.pods) is not None:
+            self._rival_pod = allocator_among(pods)
+        return f"the pod {self._rival_pod} of another GPU plugin is on this node" if self._rival_pod else ""
 
     def _mig_manager(self) -> str:
-        for pod in self._board.node.pods or ():
-            if pod.metadata.labels.get("app") == "nvidia-mig-manager":
-                return f"NVIDIA's MIG manager runs on this node (pod {pod})"
-        return ""
+        pod = mig_manager_among(self._board.node.pods or ())
+        return f"NVIDIA's MIG manager runs on this node (pod {pod})" if pod else ""
 
     def _device_plugin_holders(self) -> dict[str, str]:
         path = self._folder / "kubelet_internal_checkpoint"

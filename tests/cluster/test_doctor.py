@@ -95,7 +95,7 @@ def test_a_healthy_node_passes_unchanged_and_then_its_troubles_show(node, ns, dr
 
     sim.recovery_action(1, "reset")
     running.cli("cordon", "gpu-2")
-    manager = ns.pod("manager")
+    manager = ns.pod("manager", volumes=[{"name": "host", "hostPath": {"path": "/"}}])
     node.patch(manager, {"metadata": {"labels": {"app": "nvidia-mig-manager"}}})
     node.wait_running(manager)
     node.delete("DeviceClass", "gpu.nvidia.com")

@@ -143,3 +143,17 @@ def test_handback_waits_for_the_claims_and_leaves_nothing(node, ns, driver, tmp_
 
 def status(running):
     return json.loads(eventually(lambda: running.cli("status", "-o", "json").stdout))
+
+
+def test_a_driver_that_starts_beside_a_device_plugin_withdraws_its_slices(node, driver, afterwards, tmp_path):
+    sim = Simulation.create(tmp_path / "gpus", "1xH100-80GB")
+    running = driver(sim, flags=QUICK)
+    running.kill()
+    plugin = DevicePlugin(node, [gpu(sim)["uuid"]])
+    afterwards(lambda: plugin.checkpoint.unlink(missing_ok=True))
+    afterwards(plugin.stop)
+
+    running.start()
+
+    expect(node.slices, [], 20)
+    assert "handed back" in running.cli("handback", "--timeout", "30").stdout

@@ -70,3 +70,17 @@ def test_it_lets_go_of_nvml_while_the_gpu_operator_upgrades_and_still_unprepares
     expect(lambda: (partitions(sim), records(running)), ([], []))
     after = node.wait_running(ns.gpu_pod("after", mig_request("3g.40gb")))
     assert "libcuda.so.590.44.01" in node.exec(after, "cat", "/proc/self/mountinfo")
+
+
+def test_a_new_instance_that_cannot_work_leaves_the_kubelet_to_the_old(node, ns, driver, sim, tmp_path):
+    old = driver(sim, RULES, (*QUICK, "--pod-uid", "old"))
+    settings = node.kubeconfig.read_text().replace(f"{node.address}:443", "127.0.0.1:1")
+    (tmp_path / "kubeconfig").write_text(settings)
+    flags = "--pod-uid", "new", "--kubeconfig", tmp_path / "kubeconfig", "--http-endpoint", "127.0.0.1:8099"
+
+    new = driver(sim, RULES, (*QUICK, *flags), wait=False)
+
+    wait_said(new, "not taking over")
+    node.wait_running(ns.gpu_pod("served", mig_request("3g.40gb")))
+    assert node.http_get(8099, "/readyz") == (503, "the API server has not answered\n")
+    assert len(old.log("prepared")) == 1

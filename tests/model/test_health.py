@@ -24,7 +24,7 @@ def after_actions(state: Health, *actions: int | None) -> Health:
 
 
 def with_xid(xid: int = 119, state: Health = WELL, span: Span | None = None) -> Health:
-    return health.after_xid(state, xid, span, NOW)
+    return health.with_fault(state, health.xid_fault(xid, span, NOW))
 
 
 @pytest.mark.parametrize(
@@ -81,8 +81,9 @@ def test_a_start_after_the_xid_proves_a_reset(uptime, left):
 
 
 def test_the_logs_drifting_clock_cannot_date_an_xid_before_the_start():
-    state = health.after_xid(health.after_xid(WELL, 119, None, NOW - 500), 119, None, NOW)
-    state = health.after_xid(state, 119, None, NOW - 60)
+    state = WELL
+    for when in (NOW - 500, NOW, NOW - 60):
+        state = health.with_fault(state, health.xid_fault(119, None, when))
     assert kinds(health.after_reading(state, Vitals(uptime=30), NOW)) == {"xid"}
 
 

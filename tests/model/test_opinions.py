@@ -64,7 +64,7 @@ def test_only_a_word_on_the_same_matter_clears():
 
 
 def test_a_source_clears_only_its_own():
-    state = health.after_xid(Health(), 48, None, 0)
+    state = health.with_fault(Health(), health.xid_fault(48, None, 0))
     for source in (SOURCE, Source("agent")):
         state = after_opinions(state, source, [Opinion(complaint="unhealthy")], 0)
     assert [fault.code for fault in after_opinions(state, SOURCE, [Opinion()], 0).faults] == ["48", "agent"]

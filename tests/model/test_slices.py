@@ -198,7 +198,7 @@ happenings = st.one_of(
 def after(state, happening, now):
     match happening:
         case "xid", code, span:
-            return health.after_xid(state, code, span, now)
+            return health.with_fault(state, health.xid_fault(code, span, now))
         case "action", action:
             return health.after_reading(state, Vitals(recovery_action=action), now)
         case "unreadable", kind:

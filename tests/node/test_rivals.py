@@ -1,6 +1,7 @@
 """Which GPUs are held back for the pods of a device plugin."""
 
 import json
+import socket
 from types import SimpleNamespace
 
 import msgspec
@@ -8,6 +9,7 @@ import pytest
 
 from dra_driver.model.objects import Pod
 from dra_driver.node.board import Board
+from dra_driver.node.register import senior_dra_plugin
 from dra_driver.node.rivals import Rivals
 from tests.model.samples import OFF, applied, gpu
 
@@ -63,3 +65,45 @@ def test_a_holder_whose_gpu_cannot_be_told_holds_all(held, tmp_path, device):
 def test_a_checkpoint_that_cannot_be_read_holds_all(held, tmp_path, spoil):
     spoil(tmp_path / "kubelet_internal_checkpoint")
     assert held(()) == ["gpu-0", "gpu-1"]
+
+
+def agent(container, labels, **spec):
+    metadata = {"name": "agent", "uid": "agent", "labels": labels}
+    return msgspec.convert({"metadata": metadata, "spec": {"containers": [{"name": container}], **spec}}, Pod)
+
+
+HOST_PATH = [{"name": "plugins", "hostPath": {"path": "/var/lib/kubelet"}}]
+DRA_LABELS = {"nvidia-dra-driver-gpu-component": "kubelet-plugin"}
+
+
+@pytest.mark.parametrize(
+    ("container", "labels"),
+    [("nvidia-device-plugin", {}), ("gpus", DRA_LABELS), ("main", {"app": "nvidia-mig-manager"})],
+)
+def test_a_rivals_pod_holds_every_gpu_and_a_tenants_copy_of_it_none(held, container, labels):
+    assert held((agent(container, labels),)) == []
+    assert held((agent(container, labels, volumes=HOST_PATH),)) == ["gpu-0", "gpu-1"]
+    assert held(None) == ["gpu-0", "gpu-1"]
+    assert held(()) == []
+
+
+def test_nvidias_plugin_for_compute_domains_alone_is_no_rival(held):
+    assert held((agent("compute-domains", DRA_LABELS, volumes=HOST_PATH),)) == []
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "yields"),
+    [
+        ("gpu.nvidia.com", "hami-core-gpu.project-hami.io", True),
+        ("b.example.com", "a.example.com", True),
+        ("a.example.com", "b.example.com", False),
+        ("a.example.com", "gpu.nvidia.com", True),
+        ("gpu.nvidia.com", "a.example.com", False),
+    ],
+)
+def test_of_two_dra_plugins_for_the_same_gpus_one_yields(short_tmp, own, other, yields):
+    (short_tmp / other / "gpu-dra").mkdir(parents=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(short_tmp / other / "dra.sock"))
+        listener.listen()
+        assert (senior_dra_plugin(short_tmp / own) is not None) == yields
