@@ -132,6 +132,8 @@ def run(**given: Any) -> None:
     signal.set_wakeup_fd(notifier)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
+        # A parent may have left it blocked, and exec keeps that.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     daemon.start()
     os.read(signals, 1)
     daemon.stop()

@@ -117,10 +117,13 @@ def _fail(
 
 def _stay(client: AbstractContextManager[int]) -> None:
     endings = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-    with client as pid:
-        click.echo(f"ready: pid {pid}")
-        signal.sigwait(endings)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+    try:
+        with client as pid:
+            click.echo(f"ready: pid {pid}")
+            signal.sigwait(endings)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 _verb(

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import pytest
 from click.testing import CliRunner
@@ -124,3 +125,9 @@ def test_a_bad_verb_says_why_and_changes_nothing(run, line, text):
     before = run("show -o json").output
     assert_one_line(run(line), text)
     assert run("show -o json").output == before
+
+
+def test_a_refused_holder_leaves_no_signal_blocked(run):
+    assert run("create --gpus 1xT4").exit_code == 0
+    assert run("process --gpu 5").exit_code != 0
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
