@@ -100,7 +100,9 @@ def ask_daemon(node: Node, sim: Simulation, driver: Driver, name: str, *commands
 
 
 def daemon_pid(driver: Driver, name: str) -> str:
-    return (driver.plugin_dir / name / "pipe/nvidia-cuda-mps-control.pid").read_text()
+    """The pipe folder is a mount, which only the node sees."""
+    folder = Path(f"/proc/{driver.pid}/root{driver.plugin_dir}")
+    return (folder / name / "pipe/nvidia-cuda-mps-control.pid").read_text()
 
 
 def leftovers(node: Node, driver: Driver) -> list[str]:
