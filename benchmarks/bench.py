@@ -26,7 +26,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--driver-name", default="gpu.nvidia.com", help="that plugin's driver name")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=240, help="prepares to take the median of")
-    parser.add_argument("--idle-seconds", type=float, default=45)
+    parser.add_argument("--idle-seconds", type=float, default=63, help="how long to idle")
     return parser.parse_args()
 
 
@@ -68,7 +68,7 @@ def main() -> None:
             "health": own.health(node, ns),
             "partitions": own.partitions(node, ns),
             "api": own.api_requests(node, ns, given.idle_seconds),
-            "scale": own.scale(node, ns),
+            "scale": own.scale(node, ns, given.idle_seconds),
         }
         for name, figures in parts.items():
             for what, figure in figures if name in given.only and not given.command else ():

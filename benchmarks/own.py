@@ -92,35 +92,48 @@ def partitions(node: Node, ns: Namespace) -> Iterator[Figure]:
     yield "one partition; eight at once on eight GPUs", f"{one:.2f} s; {eight:.2f} s"
 
 
-def scale(node: Node, ns: Namespace) -> Iterator[Figure]:
-    """Seven partitions on each of 80 GPUs hold only 560 claims, so the rest have adminAccess."""
-    rules = config(static({"1g.10gb": 7}))
+def scale(node: Node, ns: Namespace, idle_seconds: float) -> Iterator[Figure]:
     for gpus, count in ((8, 100), (80, 1000)):
-        with gpu_dra(node, f"{gpus}xH100-80GB", rules) as (plugin, _):
+        with gpu_dra(node, f"{gpus}xH100-80GB", config(static({"1g.10gb": 7}))) as (plugin, _):
             plugin.start()
             devices = eventually(lambda n=gpus: len(found := sorted(node.offered())) == 7 * n and found, 120)
             probe = plugin.claim(ns, devices.pop())
-            held = [plugin.claim(ns, device) for device in devices[:count]]
-            held += [
-                plugin.claim(ns, devices[i % len(devices)], admin=True) for i in range(count - len(held))
-            ]
-            for claim in held:
-                plugin.prepare(claim)
-            calls = [(plugin.prepare(probe), time.sleep(0.01), plugin.unprepare(probe)) for _ in range(50)]
-            prepare, unprepare = (1000 * median(call[i] for call in calls) for i in (0, 2))
-            before = plugin.cpu()
-            time.sleep(18)
-            idle, memory = 1000 * (plugin.cpu() - before) / 18, plugin.memory()
-            plugin.stop()
-            began = time.perf_counter()
-            plugin.start()
-            plugin.prepare(probe)
-            restart = time.perf_counter() - began
+            with _held_by_pods(plugin, ns, devices, count):
+                calls = [
+                    (time.sleep(0.01), plugin.prepare(probe), time.sleep(0.01), plugin.unprepare(probe))
+                    for _ in range(50)
+                ]
+                prepare, unprepare = (1000 * median(call[i] for call in calls) for i in (1, 3))
+                before = plugin.cpu()
+                time.sleep(idle_seconds)
+                idle, memory = 1000 * (plugin.cpu() - before) / idle_seconds, plugin.memory()
+                plugin.stop()
+                began = time.perf_counter()
+                plugin.start()
+                plugin.prepare(probe)
+                restart = time.perf_counter() - began
         yield (
             f"{gpus} GPUs in {7 * gpus} partitions, {count:,} prepared claims",
             f"prepare {prepare:.1f} ms, unprepare {unprepare:.1f} ms, start {restart:.1f} s, "
             f"{memory:.0f} MiB, idle {idle:.1f} millicores",
         )
+
+
+@contextmanager
+def _held_by_pods(plugin: Plugin, ns: Namespace, devices: list[str], count: int) -> Iterator[None]:
+    """Prepared claims, ten to a pod. The kubelet is paused, or starting the pods would fill the machine."""
+    node = plugin.node
+    # Seven partitions on each of 80 GPUs hold only 560 claims, so the rest have adminAccess.
+    claims = [plugin.claim(ns, devices[i % len(devices)], admin=i >= len(devices)) for i in range(count)]
+    node.pause("kubelet")
+    pods = [ns.pod(f"pod-{i}", *claims[i : i + 10], nodeName=node.name) for i in range(0, count, 10)]
+    for claim in claims:
+        plugin.prepare(claim)
+    eventually(lambda: all(node.get(claim)["status"].get("devices") for claim in claims), 120)
+    yield
+    for pod in pods:
+        node.delete(pod, grace=0)
+    node.resume("kubelet")
 
 
 def api_requests(node: Node, ns: Namespace, idle_seconds: float) -> Iterator[Figure]:

@@ -1,5 +1,7 @@
 """What is known of the node as a whole, and what that means for each GPU."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -9,7 +11,7 @@ from dra_driver.model.facts import Features, GpuFacts
 from dra_driver.model.holds import Hold, Reason
 from dra_driver.model.objects import Node, Pod, Tenancy
 from dra_driver.model.policy import Verdict, verdict_for
-from dra_driver.model.slots import slot_of
+from dra_driver.model.slots import gpu_name_of
 
 EVERY_GPU = "*"
 
@@ -26,6 +28,8 @@ class NodeFacts(Struct, frozen=True):
     pods: tuple[Pod, ...] | None = None
     """The unfinished pods of this node."""
     tenancies: tuple[Tenancy, ...] | None = None
+    allocations: dict[str, frozenset[str]] = {}
+    """The tenancies' devices, by their GPU's name."""
     holds: dict[Reason, dict[str, str]] = {}
     """Each hold's detail, by GPU UUID or for EVERY_GPU."""
     listed: frozenset[str] | None = None
@@ -41,6 +45,14 @@ class NodeFacts(Struct, frozen=True):
         return self.holds.get(reason, {}).get(EVERY_GPU, "")
 
 
+def allocations_of(tenancies: Iterable[Tenancy]) -> dict[str, frozenset[str]]:
+    devices: dict[str, set[str]] = {}
+    for tenancy in tenancies:
+        for name in tenancy.devices:
+            devices.setdefault(gpu_name_of(name), set()).add(name)
+    return {gpu: frozenset(names) for gpu, names in devices.items()}
+
+
 def in_node(facts: GpuFacts, node: NodeFacts) -> GpuFacts:
     slot = facts.slot
     holds = tuple(
@@ -48,9 +60,7 @@ def in_node(facts: GpuFacts, node: NodeFacts) -> GpuFacts:
         for reason, details in node.holds.items()
         if (detail := details.get(slot.uuid) or details.get(EVERY_GPU))
     )
-    allocated = frozenset(
-        name for tenancy in node.tenancies or () for name in tenancy.devices if slot_of(name, [slot])
-    )
+    allocated = node.allocations.get(slot.name, frozenset())
     return replace(facts, verdict=_verdict(facts, node), holds=holds, allocated=allocated)
 
 

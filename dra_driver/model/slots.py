@@ -75,7 +75,11 @@ def _free(wishes: list[int], taken: Collection[int]) -> list[int]:
     return [next(spare) if wish in taken or wish in wishes[:i] else wish for i, wish in enumerate(wishes)]
 
 
+def gpu_name_of(device: str) -> str:
+    return device.partition("-mig-")[0]
+
+
 def slot_of(device: str, slots: Iterable[Slot]) -> Slot | None:
     """The GPU that a published device name belongs to."""
-    name = device.partition("-mig-")[0]
+    name = gpu_name_of(device)
     return next((slot for slot in slots if slot.name == name), None)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dra_driver.model.facts import GpuFacts
 from dra_driver.model.holds import Reason
-from dra_driver.model.node_facts import EVERY_GPU, NodeFacts, in_node
+from dra_driver.model.node_facts import EVERY_GPU, NodeFacts, allocations_of, in_node
 
 # The facts from which `in_node` derives others.
 _NODE_INPUTS = {"entries", "config_error", "holds", "tenancies"}
@@ -49,6 +49,8 @@ class Board:
             changed = {name for name, value in changes.items() if getattr(self.node, name) != value}
             if not changed:
                 return
+            if "tenancies" in changed:
+                changes["allocations"] = allocations_of(changes["tenancies"] or ())
             self.node = replace(self.node, **changes)
             if changed & _NODE_INPUTS:
                 for facts in self.gpus.values():

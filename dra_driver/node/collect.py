@@ -11,7 +11,7 @@ from dra_driver.model.slices import Pool
 from dra_driver.node.board import Board
 from dra_driver.node.converge import across
 from dra_driver.node.ledger import Ledger
-from dra_driver.node.loops import Notices
+from dra_driver.node.loops import Notices, until_tick
 from dra_driver.node.release import Releaser
 from dra_driver.node.specs import Specs
 from dra_driver.node.workloads import Workloads
@@ -75,7 +75,7 @@ class Collector:
             min(max((now - since) / 4, _SOONEST_RETRY), _SWEEP / 2) for since in self._first_seen.values()
         ]
         asked = [getattr(outcome, "retry_after", 0) for outcome in outcomes.values()]
-        return max([min(waits, default=self._poll), *asked])
+        return max([min(waits, default=until_tick(self._poll)), *asked])
 
     def _collect_all(self, uids: list[str]) -> dict[str, bool | DriverError]:
         """Side by side, so that a claim on a slow GPU delays no other."""

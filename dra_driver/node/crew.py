@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from dra_driver.model.slots import Slot
 from dra_driver.node.board import Board
-from dra_driver.node.loops import Loop, Loops
+from dra_driver.node.loops import Loop, Loops, until_tick
 from dra_driver.node.tend import Tender
 from dra_driver.node.watch import Examiner
 
@@ -65,7 +65,7 @@ class GpuCrew:
             self._examined = True
             self._tend_loop.wake()
         ends = [fault.expires - time.time() for fault in facts.health.faults if fault.expires]
-        return max(min([self._poll, *ends]), 0)
+        return max(min([until_tick(self._poll), *ends]), 0)
 
     def _tend(self) -> float | None:
         if not self._examined:

@@ -21,7 +21,7 @@ from dra_driver.model.slots import Sighting, Slot, assign, in_pci_order
 from dra_driver.model.xids import XidSwitches
 from dra_driver.node.board import Board
 from dra_driver.node.ledger import SLOTS, Ledger
-from dra_driver.node.loops import Notices, backoff
+from dra_driver.node.loops import Notices, backoff, until_tick
 from dra_driver.node.specs import Specs
 from dra_driver.node.watch import NVML_IS_EMPTY
 from dra_driver.store.records import UnreadableRecord
@@ -100,7 +100,7 @@ class Inventory:
         if self._unsaved:
             self._save()
         self._follow_peer()
-        return self._poll
+        return until_tick(self._poll)
 
     def forget(self, uuid: str) -> None:
         """Frees the index and the name of a GPU that has gone for good."""

@@ -24,6 +24,11 @@ def backoff(failures: int, first: float = _FIRST_BACKOFF, longest: float = _LONG
     return float(min(first * 2 ** min(failures - 1, 20), longest) * random.uniform(0.5, 1))
 
 
+def until_tick(period: float) -> float:
+    """Polls that share a tick cost less than each waking a cold processor by itself."""
+    return period - time.monotonic() % period
+
+
 class Loop:
     def __init__(self, name: str, step: Step, *, blocks: bool = False, **context: str) -> None:
         """A step that `blocks` waits for input by itself, so being long in it is no sign of trouble."""

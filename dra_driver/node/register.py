@@ -12,7 +12,7 @@ from dra_driver.kubelet.plugin import Plugin
 from dra_driver.kubelet.sockets import SocketPaths, answers
 from dra_driver.model.commands import STATE_FOLDER
 from dra_driver.node.board import Board
-from dra_driver.node.loops import Notices
+from dra_driver.node.loops import Notices, until_tick
 from dra_driver.store import files
 from dra_driver.store.locks import Locks
 
@@ -68,7 +68,7 @@ class Registrar:
             with suppress(files.DiskError):
                 self._remove_dead_sockets()
             self._plugin = self._plugin or self._serve(self._on_registration)
-            return self._poll
+            return until_tick(self._poll)
 
     def stop(self, grace: float) -> None:
         with self._lock:

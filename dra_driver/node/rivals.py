@@ -10,7 +10,7 @@ from dra_driver.model.objects import Pod
 from dra_driver.model.rival_pods import allocator_among, mig_manager_among
 from dra_driver.node.adopt import Adopter
 from dra_driver.node.board import Board
-from dra_driver.node.loops import Notices
+from dra_driver.node.loops import Notices, until_tick
 from dra_driver.store import files
 
 _WHILE_RIVAL = 0.5
@@ -57,7 +57,7 @@ class Rivals:
         self._notices.say(
             "rival", rival and f"nothing is offered or changed while {rival}", ended="serving the GPUs"
         )
-        return min(_WHILE_RIVAL, self._poll) if rival else self._poll
+        return min(_WHILE_RIVAL, self._poll) if rival else until_tick(self._poll)
 
     def _rival(self) -> str:
         if socket := self._other_dra_plugin():

@@ -9,6 +9,7 @@ from dra_driver.hardware.nvml.client import Nvml
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.facts import GpuFacts, Progress
 from dra_driver.model.holds import freezing
+from dra_driver.model.node_facts import allocations_of
 from dra_driver.model.sharing_transition import transition_with_sharing
 from dra_driver.model.slots import slot_of
 from dra_driver.model.transition import Transition, in_the_way
@@ -167,10 +168,7 @@ class Tender:
         """Looks again under the lock, at first hand. None clears the way; an empty text says "plan again"."""
         facts, features = self._ledger.view(self._uuid), self._board.node.features
         if not change.is_harmless:
-            tenancies = self._workloads.fetch()
-            allocated = frozenset(
-                name for each in tenancies for name in each.devices if slot_of(name, [facts.slot])
-            )
+            allocated = allocations_of(self._workloads.fetch()).get(facts.slot.name, frozenset())
             facts = replace(facts, gpu=self._converger.read(self._uuid), allocated=allocated)
         self._board.post_gpu(self._uuid, gpu=facts.gpu, claims=facts.claims)
         if (

@@ -1,6 +1,6 @@
 """What MIG hardware allows, as changes to one GPU's record."""
 
-import hashlib
+import random
 from typing import NamedTuple
 
 from dra_driver.sim.clients import Client
@@ -25,7 +25,8 @@ class ComputeProfile(NamedTuple):
 
 def uuid_of(gpu: Gpu, instance: GpuInstance, compute: ComputeInstance) -> str:
     """As on hardware, a new partition with an old one's ids gets its UUID too."""
-    text = hashlib.sha1(f"{gpu.uuid}/{instance.id}/{compute.id}".encode(), usedforsecurity=False).hexdigest()
+    # Not hashlib, which would load OpenSSL into every process that uses the library.
+    text = random.Random(f"{gpu.uuid}/{instance.id}/{compute.id}").randbytes(16).hex()
     return f"MIG-{text[:8]}-{text[8:12]}-5{text[13:16]}-{text[16:20]}-{text[20:32]}"
 
 

@@ -2,11 +2,12 @@
 
 import json
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 from dra_driver.sim.control import Simulation
+from tests.support.api_proxy import ApiProxy
 from tests.support.device_plugin import RESOURCE, DevicePlugin
 from tests.support.driver import GPU_DRA
 from tests.support.scenarios import QUICK, config, gpu, on_demand, static
@@ -185,6 +186,69 @@ def test_a_driver_that_the_kubelet_cannot_find_or_that_may_not_publish(node, ns,
     report.has("registration", "failure", "no ResourceSlice")
     report.has("rbac", "failure", "may not create, update, delete resourceslices")
     report.has("device-classes", "unknown", "may not list")
+
+
+@pytest.mark.parametrize(
+    ("kubelet", "runtime", "of_kubelet", "of_runtime"),
+    [
+        ("v1.33.5", "containerd://1.6.20", ("failure", "lacks the DRA API"), ("failure", "cannot read CDI")),
+        ("v1.34.1", "cri-o://1.34.0", ("warning", "deadlocks"), ("failure", "crio.conf")),
+        ("v1.35.0", "docker://28.2.2", ("ok", "1.35.0"), ("unknown", "whether docker 28.2.2 supports")),
+    ],
+)
+def test_other_kubelets_and_runtimes_are_judged_by_their_node(
+    node, tmp_path, kubelet, runtime, of_kubelet, of_runtime
+):
+    sim = Simulation.create(tmp_path / "gpus", "1xT4")
+    status = {"nodeInfo": {"kubeletVersion": kubelet, "containerRuntimeVersion": runtime}}
+    other = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}, "status": status}
+    node.request("POST", "/api/v1/nodes", other)
+    try:
+        report = Report(node, "--simulate", sim.folder, "--node-name", "other", "--cdi-root", "/opt/cdi")
+    finally:
+        node.delete("Node", "other")
+
+    report.has("kubelet", *of_kubelet)
+    report.has("runtime", *of_runtime)
+
+
+def test_other_api_servers_are_judged_by_their_version(node, tmp_path):
+    sim = Simulation.create(tmp_path / "gpus", "1xH100-80GB")
+    (file := tmp_path / "config.yaml").write_text(json.dumps(config(on_demand())))
+    with closing(ApiProxy(node, tmp_path / "kubeconfig")) as proxy:
+
+        def report(version):
+            proxy.version = version
+            return Report(node, "--simulate", sim.folder, "--config", file, *proxy.flags)
+
+        report("v1.33.5").has("api-server", "failure", "1.33.5 lacks resource.k8s.io/v1")
+        report("v1.35.5").has("scheduler", "warning", "panics", "1.35.6")
+        assert "scheduler" not in report("v1.35.6").troubled
+
+
+def test_optional_features_need_their_own_rights_and_nvml_may_list_nothing(node, ns, tmp_path):
+    sim = Simulation.create(tmp_path / "gpus", "1xT4")
+    sim.unplug(0)
+    monitors = {"mode": "always", "namespace": "monitors", "selector": "app=dcgm"}
+    (file := tmp_path / "config.yaml").write_text(
+        json.dumps({"version": "v1", "health": {"restart-monitors": monitors}})
+    )
+    few = kubeconfig_with(node, ns, tmp_path, (["nodes", "pods"], ["list", "watch"]))
+    features = "--follow-mig-label", "--image-name", "gpu-dra", "--namespace", "helpers"
+
+    report = Report(node, "--simulate", sim.folder, "--config", file, "--kubeconfig", few, *features)
+
+    report.has("gpus", "failure", "NVML lists no GPU")
+    report.has("rbac", "failure", "may not patch nodes", "labels")
+    report.has("rbac", "failure", "may not delete pods in monitors")
+    report.has("rbac", "failure", "may not create, delete pods in helpers", "MPS")
+
+
+@pytest.mark.gates("DRAConsumableCapacity")
+def test_consumable_capacity_on_this_release_is_warned_of(node, tmp_path):
+    report = Report(node, "--simulate", Simulation.create(tmp_path / "gpus", "1xT4").folder)
+
+    report.has("DRAConsumableCapacity", "warning", "can crash the scheduler of 1.34")
 
 
 @pytest.mark.gates("")

@@ -13,6 +13,7 @@ from tests.support.driver import GPU_DRA
 from tests.support.objects import mig_request, parameters, request
 from tests.support.release import release as release
 from tests.support.scenarios import QUICK, config, gpu, on_demand, static
+from tests.support.sharing import ALPHA, fraction, shared_config, wait_shared
 from tests.support.waiting import eventually
 
 ON_PATH = {"PATH": f"{GPU_DRA.parent}:{os.environ['PATH']}"}
@@ -232,6 +233,21 @@ def test_the_nodes_commands_run_in_the_drivers_pod(node, ns, release):
     node.apply(role | {"kind": "ClusterRoleBinding"} | binding)
     refused = kubectl_gpu(node, "cordon", node.name, "0", "--as", "viewer", check=False)
     assert refused.returncode == 1 and "pods/exec" in refused.stderr
+
+
+@pytest.mark.gates("DRAConsumableCapacity")
+def test_why_weighs_the_shares_of_a_gpu(node, ns, driver, tmp_path):
+    driver(Simulation.create(tmp_path / "gpus", "1xH100-80GB"), shared_config(), ALPHA)
+    wait_shared(node, "gpu-0")
+    node.wait_running(ns.gpu_pod("holder", fraction("60Gi")))
+    for name, memory in (("second", "30Gi"), ("huge", "200Gi")):
+        node.wait_unschedulable(ns.gpu_pod(name, fraction(memory)))
+
+    assert_why(
+        node,
+        ns,
+        {"second": ("taken", "too little is left", f"{ns.name}/holder"), "huge": ("too-large", "200Gi")},
+    )
 
 
 @pytest.mark.gates("")

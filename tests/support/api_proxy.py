@@ -44,6 +44,8 @@ class ApiProxy:
         self.flowing = threading.Event()
         self.flowing.set()
         self.token = "first"
+        self.version: str | None = None
+        """What /version answers, in place of the real server."""
         self._node = node
         self._watches: dict[socket.socket, bytes] = {}
         self._server = node.in_network(lambda: _Server(("127.0.0.1", 0), _Handler))
@@ -90,6 +92,9 @@ class ApiProxy:
             self.refused.append(call)
             client.begin(refusal.status, refusal.retry_after)
             client.chunk(json.dumps({"kind": "Status", "code": refusal.status}).encode())
+        elif self.version and call.path == "/version":
+            client.begin(200)
+            client.chunk(json.dumps({"gitVersion": self.version}).encode())
         else:
             self._forward(client, call, body)
         client.wfile.write(b"0\r\n\r\n")
