@@ -14,6 +14,7 @@ settings.register_profile("thorough", max_examples=2000, derandomize=False, dead
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", 'gates(*extra): extra feature gates, or "" for a stock cluster')
+    config.addinivalue_line("markers", "cluster: needs the test node; set on each test that uses it")
 
     settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
 

@@ -117,7 +117,9 @@ class Leader:
         reporter = NodeReporter(p.board, p.node, follow_label=p.flags.follow_mig_label)
         facts = "node", "looked", "health", "holds", "verdict", "progress", "layout_name", "config_error"
         p.loop(self.loops, "node", reporter.step, *facts)
-        p.loop(self.loops, "claim-status", ClaimStatus(p.pool, p.board, p.claims).step, "tenancies", "gpu")
+        statuses = ClaimStatus(p.pool, p.board, p.claims)
+        # The pod's start has the API server first, and a claim that ends at once costs no write.
+        p.loop(self.loops, "claim-status", statuses.step, "tenancies", "claims", "gpu", delay=1.0)
 
     def _start_cleaning(self) -> None:
         p = self._parts

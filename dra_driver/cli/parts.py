@@ -70,9 +70,9 @@ class Parts:
         self.detacher = Detacher(board, nvml)
         self.handback = Handback(board, ledger)
 
-    def loop(self, loops: Loops, name: str, step: Step, *facts: str) -> Loop:
+    def loop(self, loops: Loops, name: str, step: Step, *facts: str, delay: float = 0) -> Loop:
         """Starts a loop that also runs whenever one of the named facts changes."""
-        loop = Loop(name, step)
+        loop = Loop(name, step, delay=delay)
         self.board.listen(loop.wake, facts)
         loops.start(loop)
         return loop

@@ -89,11 +89,11 @@ class Host:
         )
 
     def _kernel_driver(self, address: str) -> str | None:
-        return _target(self._pci / address / "driver").rpartition("/")[2] or None
+        return _target(f"{self._pci}/{address}/driver").rpartition("/")[2] or None
 
 
-def _target(link: Path) -> str:
+def _target(link: Path | str) -> str:
     try:
-        return str(link.readlink())
+        return os.readlink(link)  # noqa: PTH115 (for each GPU, at every poll)
     except OSError:
         return ""

@@ -7,7 +7,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from msgspec import Struct, field
 
-from dra_driver.kubelet.sockets import answers
+from dra_driver.kubelet.sockets import answers, sockets_in
 from dra_driver.kubelet.stubs import device_plugin_pb2
 
 GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-|vgpu).*|tencent\.com/vcuda-core")
@@ -43,7 +43,7 @@ class _Checkpoint(Struct):
 
 def answering_plugin(folder: Path, *, gpus_advertised: bool) -> Path | None:
     """A socket does not say what it serves, so any counts while the Node advertises a plugin's GPUs."""
-    for path in sorted(folder.glob("*.sock")):
+    for path in sockets_in(folder):
         if (
             path.name != "kubelet.sock"
             and (gpus_advertised or _GPU_SOCKET.search(path.name))

@@ -1,6 +1,7 @@
 """Unix sockets in the kubelet's folders."""
 
 import hashlib
+import os
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,14 @@ class SocketPaths:
         """The sockets of the instance that serves DRA on another socket of this folder."""
         tag = dra.name.removeprefix("dra").removesuffix(".sock")
         return SocketPaths(dra, self.registration.with_name(f"{self.dra.parent.name}{tag}-reg.sock"))
+
+
+def sockets_in(folder: Path, prefix: str = "") -> list[Path]:
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 (at every poll, where a glob costs several times more)
+    except OSError:
+        return []
+    return [folder / name for name in sorted(names) if name.startswith(prefix) and name.endswith(".sock")]
 
 
 def answers(path: Path) -> bool:

@@ -1,7 +1,5 @@
 """Shows prepared devices in their claims' `status.devices`, off the path of the prepare."""
 
-import time
-
 from dra_driver.cluster.api import ApiError, ApiUnavailable
 from dra_driver.cluster.claims import Claims
 from dra_driver.model.claims import ClaimRecord, Grant
@@ -12,9 +10,6 @@ from dra_driver.model.slices import Json, Pool
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices
 
-# The pod's start has the API server first, and a claim that ends at once costs no write.
-_DELAY = 1.0
-
 
 class ClaimStatus:
     def __init__(self, pool: Pool, board: Board, claims: Claims) -> None:
@@ -23,9 +18,8 @@ class ClaimStatus:
         self._claims = claims
         self._notices = Notices()
         self._written: dict[str, list[Json]] = {}
-        self._due: float | None = None
 
-    def step(self) -> float | None:
+    def step(self) -> None:
         """Only claims that a pod uses are shown. Kubernetes empties the list when it deallocates one."""
         used = {each.claim.metadata.uid: each.claim for each in self._board.node.tenancies or ()}
         gpus = self._board.gpus.values()
@@ -33,9 +27,6 @@ class ClaimStatus:
         self._written = {uid: self._written.get(uid) or used[uid].shown(self._pool.driver) for uid in records}
         wanted = {uid: self._devices(record) for uid, record in records.items()}
         due = {uid: devices for uid, devices in wanted.items() if devices and devices != self._written[uid]}
-        self._due = (self._due or time.monotonic() + _DELAY) if due else None
-        if self._due and (wait := self._due - time.monotonic()) > 0:
-            return wait
         for uid, devices in due.items():
             try:
                 self._claims.apply_devices(used[uid].metadata, self._pool.driver, devices)
@@ -48,8 +39,6 @@ class ClaimStatus:
                         "claims do not show their devices: RBAC lacks a rule for resourceclaims/status",
                     )
             self._written[uid] = devices
-        self._due = None
-        return None
 
     def _devices(self, record: ClaimRecord) -> list[Json]:
         devices = {}

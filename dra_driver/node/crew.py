@@ -65,7 +65,7 @@ class GpuCrew:
             self._examined = True
             self._tend_loop.wake()
         ends = [fault.expires - time.time() for fault in facts.health.faults if fault.expires]
-        return max(min([until_tick(self._poll), *ends]), 0)
+        return max(min([until_tick(self._poll, turn=3 + facts.slot.index), *ends]), 0)
 
     def _tend(self) -> float | None:
         if not self._examined:

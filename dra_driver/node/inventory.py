@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Protocol
 
 import structlog
@@ -66,7 +67,7 @@ class Inventory:
         self._notices = Notices()
         self._lock = threading.RLock()
         self._crews: dict[str, Crew] = {}
-        self._installation: object = None
+        self._installation: tuple[str, Path | None] = "", None
         self._bound: list[str] | None = None
         self._must_scan = True
         self._scanned = False
@@ -111,7 +112,11 @@ class Inventory:
     def _follow_installation(self, bound: list[str]) -> None:
         """NVML learns of a new driver or a new GPU only when it starts."""
         epoch = self._host.epoch()
-        installation = epoch, find_nvml(self._host.roots)
+        known_epoch, library = self._installation
+        # A search lists thousands of files, and the library that suits a loaded module stays the right one.
+        if epoch != known_epoch or library is None or not library.exists():
+            library = find_nvml(self._host.roots)
+        installation = epoch, library
         is_first = self._bound is None
         if not is_first and (installation != self._installation or not set(bound) <= set(self._bound or ())):
             self._specs.forget_driver_files()

@@ -17,6 +17,7 @@ Step = Callable[[], float | None]
 _FIRST_BACKOFF = 0.1
 _LONGEST_BACKOFF = 30.0
 _STUCK_AFTER = 900.0
+_TURN = 0.001
 
 
 def backoff(failures: int, first: float = _FIRST_BACKOFF, longest: float = _LONGEST_BACKOFF) -> float:
@@ -24,17 +25,23 @@ def backoff(failures: int, first: float = _FIRST_BACKOFF, longest: float = _LONG
     return float(min(first * 2 ** min(failures - 1, 20), longest) * random.uniform(0.5, 1))
 
 
-def until_tick(period: float) -> float:
-    """Polls that share a tick cost less than each waking a cold processor by itself."""
-    return period - time.monotonic() % period
+def until_tick(period: float, turn: int = 0) -> float:
+    """Polls cost least one after another: apart they find cold caches, and at once they fight for the GIL."""
+    return period - (time.monotonic() - turn * _TURN) % period
 
 
 class Loop:
-    def __init__(self, name: str, step: Step, *, blocks: bool = False, **context: str) -> None:
-        """A step that `blocks` waits for input by itself, so being long in it is no sign of trouble."""
+    def __init__(
+        self, name: str, step: Step, *, blocks: bool = False, delay: float = 0, **context: str
+    ) -> None:
+        """A step that `blocks` waits for input by itself, so being long in it is no sign of trouble.
+
+        With a `delay`, all the wakings within that time cost one step.
+        """
         self.name = name
         self._step = step
         self._blocks = blocks
+        self._delay = delay
         self._log = log.bind(task=name, **context)
         self._woken = threading.Event()
         self._stopped = threading.Event()
@@ -90,7 +97,8 @@ class Loop:
                 # Being woken may cut a backoff short, but not below what the API server asked for.
                 self._stopped.wait(max(getattr(error, "retry_after", 0), min(pause, _FIRST_BACKOFF)))
             self._in_step_since = None
-            self._woken.wait(pause)
+            if self._woken.wait(pause) and self._delay:
+                self._stopped.wait(self._delay)
 
 
 class Loops:

@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 
 from dra_driver.kubelet.plugin import Plugin
-from dra_driver.kubelet.sockets import SocketPaths, answers
+from dra_driver.kubelet.sockets import SocketPaths, answers, sockets_in
 from dra_driver.model.commands import STATE_FOLDER
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices, until_tick
@@ -68,7 +68,7 @@ class Registrar:
             with suppress(files.DiskError):
                 self._remove_dead_sockets()
             self._plugin = self._plugin or self._serve(self._on_registration)
-            return until_tick(self._poll)
+            return until_tick(self._poll, turn=2)
 
     def stop(self, grace: float) -> None:
         with self._lock:
@@ -105,7 +105,7 @@ class Registrar:
         self._board.post(registered=registered)
 
     def _rival_in(self, folder: Path) -> Path | None:
-        for socket in sorted(folder.glob("dra*.sock")):
+        for socket in sockets_in(folder, "dra"):
             if socket == self._paths.dra and self._own_name:
                 is_ours = self._plugin is not None and self._plugin.has_dra_socket
             else:
@@ -124,7 +124,7 @@ class Registrar:
 
     def _remove_dead_sockets(self) -> None:
         """Nobody else cleans up after a killed instance, and the kubelet would keep dialling it."""
-        for socket in self._paths.dra.parent.glob("dra*.sock"):
+        for socket in sockets_in(self._paths.dra.parent, "dra"):
             if socket != self._paths.dra and not self._is_locked(socket.name) and not answers(socket):
                 for path in (
                     self._paths.beside(socket).registration,
@@ -135,7 +135,7 @@ class Registrar:
 
 
 def answering_in(folder: Path) -> Path | None:
-    return next((socket for socket in sorted(folder.glob("dra*.sock")) if answers(socket)), None)
+    return next((socket for socket in sockets_in(folder, "dra") if answers(socket)), None)
 
 
 def senior_dra_plugin(own: Path) -> Path | None:

@@ -57,7 +57,7 @@ class Rivals:
         self._notices.say(
             "rival", rival and f"nothing is offered or changed while {rival}", ended="serving the GPUs"
         )
-        return min(_WHILE_RIVAL, self._poll) if rival else until_tick(self._poll)
+        return min(_WHILE_RIVAL, self._poll) if rival else until_tick(self._poll, turn=1)
 
     def _rival(self) -> str:
         if socket := self._other_dra_plugin():

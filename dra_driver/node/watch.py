@@ -55,9 +55,9 @@ class Examiner:
             failure = self._failure(uuid, protocol.TIMEOUT, str(error))
         except NvmlRefused as error:
             failure = self._failure(uuid, error.code, str(error))
-        if reading:
+        known = reading is not None and reading.vitals.recovery_action is not None
+        if reading and facts and facts.health.has_recovery_action != known:
             # Whether an Xid is fatal depends on this, so it has to be known before the log is read.
-            known = reading.vitals.recovery_action is not None
             self._ledger.edit_health(uuid, lambda h: replace(h, has_recovery_action=known))
         self._xids.catch_up()
 

@@ -65,8 +65,12 @@ def gates_of(item: pytest.Item | None) -> str | None:
     return ",".join(f"{name}={value}" for name, value in sorted(settings.items()))
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, None, None]:
+    for item in items:
+        if gates_of(item) is not None:
+            item.add_marker("cluster")
+    yield
     # The quick tests first, then each set of gates in one run.
     items.sort(key=lambda item: (gates_of(item) is not None, gates_of(item) or ""))
 

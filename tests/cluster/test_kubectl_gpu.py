@@ -14,7 +14,7 @@ from tests.support.objects import mig_request, parameters, request
 from tests.support.release import release as release
 from tests.support.scenarios import QUICK, config, gpu, on_demand, static
 from tests.support.sharing import ALPHA, fraction, shared_config, wait_shared
-from tests.support.waiting import eventually
+from tests.support.waiting import consistently, eventually
 
 ON_PATH = {"PATH": f"{GPU_DRA.parent}:{os.environ['PATH']}"}
 ATTRIBUTES = "device.attributes['gpu.nvidia.com']"
@@ -168,6 +168,19 @@ def test_why_names_each_cause_and_the_fleet_shows_the_holders(node, ns, driver, 
         *((ns.name, "ends", made["uuid"], str(each["id"])) for each in made["partitions"]),
         (ns.name, "holder", gpu(sim, 2)["uuid"], ""),
     }
+
+
+def test_a_claim_shows_its_device_while_its_pod_still_waits_for_an_image(node, ns, driver, tmp_path):
+    sim = Simulation.create(tmp_path / "gpus", "1xT4")
+    driver(sim)
+    node.pause("kubelet")
+    pod = ns.gpu_pod("pulling", image="absent")
+    (claim,) = eventually(lambda: node.allocated(pod) and node.claims(pod))
+    consistently(lambda: "devices" not in node.get(claim)["status"], 1.5)
+
+    node.resume("kubelet")
+
+    assert eventually(lambda: node.get(claim)["status"]["devices"])[0]["data"] == {"uuid": gpu(sim)["uuid"]}
 
 
 def test_without_a_driver_and_without_rights(node, ns):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,8 +17,6 @@ from dra_driver.hardware.nvml.protocol import Failure, Operation, Scanned, Setti
 from dra_driver.model.errors import DriverError, TransientError
 from dra_driver.model.gpu import GpuEvent, Process, Reading
 from dra_driver.model.steps import Step
-
-T = TypeVar("T")
 
 _RESTART_PAUSE = 1.0
 _STOP_TIMEOUT = 4.0
@@ -46,6 +44,11 @@ class NvmlBusy(NvmlRefused, TransientError):
     pass
 
 
+class _Answer(NamedTuple):
+    result: msgspec.Raw
+    epoch: str
+
+
 class Nvml:
     def __init__(self, host: Host, *, simulation: Path | None, locks: Path | None, timeout: float) -> None:
         self.timeout = timeout
@@ -60,19 +63,26 @@ class Nvml:
         self._calls = 0
         self._last_call = 0.0
         self._detached: list[str] = []
+        self._readings: dict[str, tuple[_Answer, Reading]] = {}
 
     def scan(self) -> Scanned:
-        return self._call(protocol.Scan(), Scanned, self.timeout)[0]
+        return msgspec.json.decode(self._ask(protocol.Scan(), self.timeout).result, type=Scanned)
 
     def read(self, uuid: str, *, settled: bool = False) -> Reading:
-        reading, epoch = self._call(protocol.Read(uuid, settled), Reading, self.timeout)
-        return Reading(self._host.locate(reading.gpu, epoch), reading.vitals)
+        answer, known = self._ask(protocol.Read(uuid, settled), self.timeout), self._readings.get(uuid)
+        # Nearly every poll gets the answer of the last.
+        if known is None or known[0] != answer:
+            reading = msgspec.json.decode(answer.result, type=Reading)
+            gpu = self._host.locate(reading.gpu, answer.epoch)
+            known = self._readings[uuid] = answer, Reading(gpu, reading.vitals)
+        return known[1]
 
     def apply(self, uuid: str, steps: Sequence[Step], timeout: float) -> None:
-        self._call(protocol.Apply(uuid, tuple(steps)), type(None), timeout)
+        self._ask(protocol.Apply(uuid, tuple(steps)), timeout)
 
     def processes(self, uuid: str) -> list[Process]:
-        found, _ = self._call(protocol.ListProcesses(uuid), list[Process], self.timeout)
+        answer = self._ask(protocol.ListProcesses(uuid), self.timeout)
+        found = msgspec.json.decode(answer.result, type=list[Process])
         return [self._host.process(process.pid) for process in found]
 
     def hung(self) -> set[str]:
@@ -127,7 +137,7 @@ class Nvml:
                 self._detached.remove(why)
             self.on_session_change()
 
-    def _call(self, operation: Operation, result: type[T], timeout: float) -> tuple[T, str]:
+    def _ask(self, operation: Operation, timeout: float) -> _Answer:
         with self._state:
             if self._detached:
                 raise NvmlAbsent(f"NVML is closed: {self._detached[0]}")
@@ -154,7 +164,7 @@ class Nvml:
                 self._state.notify_all()
         if reply.failure:
             raise _error(reply.failure)
-        return msgspec.json.decode(reply.result, type=result), epoch
+        return _Answer(reply.result, epoch)
 
     def _current(self) -> WorkerProcess:
         """A missed deadline never replaces the worker, since a new one may hang in init."""

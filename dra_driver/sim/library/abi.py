@@ -7,7 +7,9 @@ from typing import Any
 
 from dra_driver.sim.codes import Code, Refused
 
-_BYREF = type(ctypes.byref(c_uint()))
+_BYREF: Any = type(ctypes.byref(c_uint()))
+_POINTERS = ctypes._Pointer, c_void_p
+_BUFFERS = ctypes.Array, Structure
 
 
 def _struct(*groups: tuple[Any, str]) -> Any:
@@ -61,12 +63,12 @@ def text(argument: Any) -> str:
 def address(pointer: Any) -> int:
     """Refuses null, and a struct, which would reach C by value."""
     found = None
-    if isinstance(pointer, ctypes._Pointer | c_void_p):
+    if isinstance(pointer, _BYREF):
+        found = ctypes.addressof(pointer._obj)
+    elif isinstance(pointer, _POINTERS):
         found = c_void_p.from_buffer(pointer).value
     elif isinstance(pointer, ctypes.Array):
         found = ctypes.addressof(pointer)
-    elif isinstance(pointer, _BYREF):
-        found = ctypes.cast(pointer, c_void_p).value
     if not found:
         raise Refused(Code.INVALID_ARGUMENT)
     return found
@@ -76,7 +78,7 @@ def at(pointer: Any, kind: Any) -> Any:
     start = address(pointer)
     # C would write past the end of a short buffer. Where its size is known, refuse instead.
     buffer = getattr(pointer, "_obj", pointer)
-    whole = isinstance(buffer, ctypes.Array | Structure) and buffer._b_base_ is None
+    whole = isinstance(buffer, _BUFFERS) and buffer._b_base_ is None
     if whole and ctypes.sizeof(buffer) < ctypes.sizeof(kind):
         raise Refused(Code.INSUFFICIENT_SIZE)
     return kind.from_address(start)
@@ -87,7 +89,7 @@ def put(pointer: Any, value: int, kind: Any = c_uint) -> None:
 
 
 def fill(pointer: Any, kind: Any, *values: Any) -> None:
-    ctypes.pointer(at(pointer, kind))[0] = kind(*values)
+    memoryview(at(pointer, kind)).cast("B")[:] = bytes(kind(*values))
 
 
 def fill_versioned(pointer: Any, kind: Any, version: int, *values: Any) -> None:
