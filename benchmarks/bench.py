@@ -49,7 +49,7 @@ def against_floor(node: Node, ns: Namespace, given: argparse.Namespace) -> None:
         ):
             verdict = "holds" if figure <= target * base else "MISSED"
             print(
-                f"| {what} | {base:.3g} {unit} | {figure:.3g} {unit} "
+                f"| {what} | {base:.4g} {unit} | {figure:.4g} {unit} "
                 f"| {figure / base:.2f} | {target} | {verdict} |",
                 flush=True,
             )

@@ -1,5 +1,6 @@
 """`gpu-dra run`."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -15,6 +16,8 @@ from dra_driver.cli.machine import MachineFlags
 from dra_driver.cli.options import FOLDER, flag
 from dra_driver.hardware.host import Host
 from dra_driver.model.sharing import parse_share_mode
+
+_M_ARENA_MAX = -8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,13 @@ def _share_mode(ctx: click.Context, parameter: click.Parameter, value: str) -> s
 
 def _names(ctx: click.Context, parameter: click.Parameter, value: str) -> tuple[str, ...]:
     return tuple(value.replace(",", " ").split())
+
+
+def _use_one_heap() -> None:
+    """glibc gives each thread a heap, which only wastes memory where threads take turns under the GIL."""
+    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
+        os.environ["MALLOC_ARENA_MAX"] = "1"  # for the NVML worker
 
 
 @click.command()
@@ -112,6 +122,7 @@ def _names(ctx: click.Context, parameter: click.Parameter, value: str) -> tuple[
 def run(**given: Any) -> None:
     """Serve this node's GPUs to Kubernetes."""
     flags = RunFlags(**given)
+    _use_one_heap()
     host = Host(flags.roots())
     nvml = flags.nvml(host, flags.state / "locks")
     # NVML starts up while the slow imports below are done.
