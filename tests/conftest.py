@@ -15,6 +15,7 @@ settings.register_profile("thorough", max_examples=2000, derandomize=False, dead
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", 'gates(*extra): extra feature gates, or "" for a stock cluster')
     config.addinivalue_line("markers", "cluster: needs the test node; set on each test that uses it")
+    config.addinivalue_line("markers", "slow: left out of CI, which has 20 minutes")
 
     settings.load_profile(config.getoption("--hypothesis-profile") or "quick")
 

@@ -56,7 +56,8 @@ shared = SharedNode()
 
 def gates_of(item: pytest.Item | None) -> str | None:
     """The gates of a test's node, or None if it needs no node. An empty argument drops the defaults."""
-    if "node" not in getattr(item, "fixturenames", ()):
+    # Other tests have a `node` of their own, which needs nothing.
+    if not {"node", "requirements"} <= set(getattr(item, "fixturenames", ())):
         return None
     marker = item.get_closest_marker("gates")
     wanted = marker.args if marker else ()
@@ -68,7 +69,7 @@ def gates_of(item: pytest.Item | None) -> str | None:
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, None, None]:
     for item in items:
-        if gates_of(item) is not None:
+        if "requirements" in getattr(item, "fixturenames", ()):
             item.add_marker("cluster")
     yield
     # The quick tests first, then each set of gates in one run.

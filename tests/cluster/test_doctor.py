@@ -79,7 +79,7 @@ def kubeconfig_with(node, ns, folder, *rules):
 def test_a_healthy_node_passes_unchanged_and_then_its_troubles_show(node, ns, driver, tmp_path):
     sim = Simulation.create(tmp_path / "gpus", "3xH100-80GB")
     running = driver(sim, config(on_demand([0])), QUICK)
-    eventually(lambda: {"gpu-0", "gpu-1", "gpu-2"} <= node.offered())
+    eventually(lambda: {"gpu-0", "gpu-0-mig-1g10gb-19-0", "gpu-1", "gpu-2"} <= node.offered())
     before = node.slices(), [each | {"clients": None} for each in sim.show()["gpus"]]
 
     report = Report(node, *running.flags)
@@ -212,6 +212,7 @@ def test_other_kubelets_and_runtimes_are_judged_by_their_node(
     report.has("runtime", *of_runtime)
 
 
+@pytest.mark.slow
 def test_other_api_servers_are_judged_by_their_version(node, tmp_path):
     sim = Simulation.create(tmp_path / "gpus", "1xH100-80GB")
     (file := tmp_path / "config.yaml").write_text(json.dumps(config(on_demand())))

@@ -75,6 +75,7 @@ def test_clean_up_leaves_nothing_of_a_test(node, ns):
     assert not list(node.cdi_dir.iterdir())
 
 
+@pytest.mark.slow
 def test_a_restarted_kubelet_deletes_slices_and_keeps_pods(node, ns):
     before = node.wait_running(ns.pod("stays"))
     publish(node)
@@ -86,6 +87,7 @@ def test_a_restarted_kubelet_deletes_slices_and_keeps_pods(node, ns):
     assert container["containerID"] == before["status"]["containerStatuses"][0]["containerID"]
 
 
+@pytest.mark.slow
 def test_the_api_server_stops_and_starts(node, ns):
     node.stop("apiserver")
     with pytest.raises(ConnectionError):
@@ -108,6 +110,7 @@ sys.stdin.read()
 
 @pytest.mark.timeout(0)  # it may have to wait for another run's node
 @pytest.mark.usefixtures("requirements")
+@pytest.mark.slow
 def test_a_node_dies_with_its_owner():
     command = [sys.executable, "-c", OWNER]
     with subprocess.Popen(command, cwd=REPOSITORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from dra_driver.sim.control import Simulation
 from tests.support.chart import CHART, MANIFESTS
 from tests.support.cleanup import DRIVER_NAMESPACE
@@ -125,6 +127,7 @@ def test_uninstall_waits_for_its_own_nodes_claims_and_leaves_no_slices(node, ns,
     assert (node.slices(), release.pods(), node.list("DeviceClass")) == ([], [], [])
 
 
+@pytest.mark.slow
 def test_a_canary_hands_its_node_and_claims_to_the_main_release(node, ns, release):
     node.patch(node.get("Node", node.name), {"metadata": {"labels": {"gpu-dra/canary": "true"}}})
     canary = Release(node, release.folder, "canary")

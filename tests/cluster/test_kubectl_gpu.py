@@ -183,6 +183,7 @@ def test_a_claim_shows_its_device_while_its_pod_still_waits_for_an_image(node, n
     assert eventually(lambda: node.get(claim)["status"]["devices"])[0]["data"] == {"uuid": gpu(sim)["uuid"]}
 
 
+@pytest.mark.slow
 def test_without_a_driver_and_without_rights(node, ns):
     pod = ns.gpu_pod("early")
     node.wait_unschedulable(pod)

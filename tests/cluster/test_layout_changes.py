@@ -104,6 +104,7 @@ def test_a_broken_edit_leaves_the_last_good_config_in_force(node, driver, sim):
     assert not gpu(sim, 1)["migEnabled"]
 
 
+@pytest.mark.slow
 def test_no_hardware_changes_while_nvidias_mig_manager_runs(node, ns, driver, sim):
     manager = objects.pod("nvidia-mig-manager")
     manager["metadata"]["labels"] = {"app": "nvidia-mig-manager"}

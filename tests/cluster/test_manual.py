@@ -33,6 +33,7 @@ def shell(node):
     return run
 
 
+@pytest.mark.slow
 def test_install_canary_upgrade_and_uninstall(node, release, shell):
     build, install, label, status = manual.commands("install", "Install")
     assert {build, install} <= set(manual.commands("README", "gpu-dra"))
@@ -109,6 +110,7 @@ def test_the_api_server_keeps_the_request_for_a_fraction(ns):
     assert stored[0]["exactly"]["capacity"] == requests[0]["exactly"]["capacity"]
 
 
+@pytest.mark.slow
 def test_the_scenario_for_developers_passes(node, ns, driver, tmp_path):
     (example,) = manual.section("development", "Writing a scenario", "python")
     exec(example.text, defined := {})

@@ -50,6 +50,7 @@ def test_seven_small_pods_fill_a_gpu_and_then_one_gets_it_whole(node, ns, driver
     assert own_nodes_in(node, large) == nodes_of(sim, 0)
 
 
+@pytest.mark.slow
 def test_ampere_is_put_in_mig_mode_once_and_offers_only_partitions(node, ns, driver, tmp_path):
     sim = Simulation.create(tmp_path / "gpus", "1xA30,1xT4")
     driver(sim, config(on_demand("all", "2g.12gb")))

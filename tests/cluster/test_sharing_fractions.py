@@ -117,6 +117,7 @@ def test_the_examples_share_a_gpu_and_its_fault_reaches_every_sharer(node, ns, d
     assert node.allocated(late) == []
 
 
+@pytest.mark.slow
 def test_a_change_of_shared_waits_for_the_claims_of_the_old_form(node, ns, driver, sim):
     running = driver(sim, config(whole()), ALPHA)
     owner = node.wait_running(ns.gpu_pod("owner"))
@@ -174,6 +175,7 @@ def test_prepare_refuses_what_would_harm_the_sharers_or_escape_the_enforcer(node
     assert settings(sim) == AS_NEW
 
 
+@pytest.mark.slow
 def test_nvidias_numbered_shares_need_the_flag_on_this_release(node, ns, driver, sim):
     running = driver(sim, flags=[*QUICK, "--consumable-shares", "2"])
     expect(node.offered, {"gpu-0"})

@@ -71,6 +71,7 @@ def test_pods_share_claims_through_a_crash_and_leave_the_gpus_as_they_were(node,
     expect(lambda: leftovers(node, running), [])
 
 
+@pytest.mark.slow
 def test_a_reboot_or_a_lost_pod_brings_settings_and_daemons_back(node, ns, driver, tmp_path):
     sim = Simulation.create(tmp_path / "gpus", "3xH100-80GB")
     running = driver(sim, config(whole([0, 1]), on_demand([2], "7g.80gb")), [*QUICK, *mps_flags(node)])
@@ -113,6 +114,7 @@ def test_a_reboot_or_a_lost_pod_brings_settings_and_daemons_back(node, ns, drive
     expect(lambda: [settings(sim, i) for i in range(3)], [AS_NEW] * 3)
 
 
+@pytest.mark.slow
 def test_one_daemon_serves_a_claims_gpus_and_one_that_fails_is_rolled_back(node, ns, driver, tmp_path):
     sim = Simulation.create(tmp_path / "gpus", "2xH100-80GB")
     running = driver(sim, flags=[*QUICK, *mps_flags(node)])

@@ -20,6 +20,7 @@ def versions(node):
     return {each["metadata"]["uid"]: each["metadata"]["resourceVersion"] for each in node.slices()}
 
 
+@pytest.mark.slow
 def test_two_instances_serve_side_by_side_and_hand_over_the_lead(node, ns, driver, sim):
     old = driver(sim, RULES, (*QUICK, "--pod-uid", "old"))
     first = node.wait_running(ns.gpu_pod("first", mig_request("3g.40gb")))
