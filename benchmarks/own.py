@@ -1,7 +1,6 @@
 """What can be measured only of gpu-dra, since it needs the simulator."""
 
 import json
-import random
 import re
 import sys
 import time
@@ -23,6 +22,7 @@ from tests.support.scenarios import config, on_demand, static
 from tests.support.waiting import eventually
 
 GPU_DRA = Path(sys.executable).with_name("gpu-dra")
+_POLL = 4.5
 Figure = tuple[str, str]
 
 
@@ -62,7 +62,7 @@ def health(node: Node, ns: Namespace) -> Iterator[Figure]:
     with gpu_dra(node, "8xH100-80GB") as (plugin, sim):
         plugin.start()
         eventually(lambda: len(node.offered()) == 8)
-        faults, resets, chance = [], [], random.Random(0)
+        faults, resets = [], []
         for gpu in range(8):
             time.sleep(1)
             began = time.perf_counter()
@@ -70,8 +70,8 @@ def health(node: Node, ns: Namespace) -> Iterator[Figure]:
             until(gpu, offered=False)
             faults.append(time.perf_counter() - began)
             sim.recovery_action(gpu, "reset")
-            # A reset sends no event, so its delay depends on where in the poll it falls.
-            time.sleep(chance.uniform(0.2, 2))
+            # A reset sends no event, so the eight are spread over the time between two polls.
+            time.sleep(0.2 + _POLL * gpu / 8)
             sim.reset(gpu)
             resets.append(until(gpu, offered=True))
     yield (

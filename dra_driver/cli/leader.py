@@ -118,7 +118,7 @@ class Leader:
         facts = "node", "looked", "health", "holds", "verdict", "progress", "layout_name", "config_error"
         p.loop(self.loops, "node", reporter.step, *facts)
         statuses = ClaimStatus(p.pool, p.board, p.claims)
-        # The pod's start has the API server first, and a claim that ends at once costs no write.
+        # Once a second at most, so that a burst of prepares does not compete with these writes.
         p.loop(self.loops, "claim-status", statuses.step, "tenancies", "claims", "gpu", delay=1.0)
 
     def _start_cleaning(self) -> None:

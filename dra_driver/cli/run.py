@@ -63,7 +63,7 @@ def _use_one_heap() -> None:
     """glibc gives each thread a heap, which only wastes memory where threads take turns under the GIL."""
     if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_ARENA_MAX, 1)
-        os.environ["MALLOC_ARENA_MAX"] = "1"  # for the NVML worker
+        os.environ["MALLOC_ARENA_MAX"] = "1"  # for the NVML worker; tools inherit it too
 
 
 @click.command()

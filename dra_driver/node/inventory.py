@@ -113,8 +113,8 @@ class Inventory:
         """NVML learns of a new driver or a new GPU only when it starts."""
         epoch = self._host.epoch()
         known_epoch, library = self._installation
-        # A search lists thousands of files, and the library that suits a loaded module stays the right one.
-        if epoch != known_epoch or library is None or not library.exists():
+        # A search lists thousands of files, so it is skipped while NVML works and nothing has changed.
+        if self._must_scan or epoch != known_epoch or library is None or not library.exists():
             library = find_nvml(self._host.roots)
         installation = epoch, library
         is_first = self._bound is None

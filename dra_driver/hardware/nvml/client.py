@@ -70,7 +70,7 @@ class Nvml:
 
     def read(self, uuid: str, *, settled: bool = False) -> Reading:
         answer, known = self._ask(protocol.Read(uuid, settled), self.timeout), self._readings.get(uuid)
-        # Nearly every poll gets the answer of the last.
+        # Unless NVML tells the uptime, nearly every poll gets the answer of the last.
         if known is None or known[0] != answer:
             reading = msgspec.json.decode(answer.result, type=Reading)
             gpu = self._host.locate(reading.gpu, answer.epoch)

@@ -14,13 +14,10 @@ from dra_driver.model.steps import Create, SetMigMode, Step
 def read_partitions(handle: Handle, profiles: tuple[Profile, ...]) -> tuple[Partition, ...]:
     instances = [found for profile in profiles for found in _instances(handle, profile)]
     uuids = _uuids(handle) if instances else {}
-    # Instances of one profile can be cut in the same ways, so one of each is asked.
-    samples = {info.profileId: instance for instance, info in instances}
-    kinds = {profile_id: _compute_profiles(instance) for profile_id, instance in samples.items()}
     partitions = []
     for instance, info in instances:
         computes = []
-        for compute, kind in _computes(instance, kinds[info.profileId]):
+        for compute, kind in _computes(instance):
             compute_id = pynvml.nvmlComputeInstanceGetInfo(compute).id
             uuid = uuids.get((info.id, compute_id))
             computes.append(ComputeInstance(compute_id, kind.sliceCount, kind.multiprocessorCount, uuid))
@@ -59,8 +56,8 @@ def _create(handle: Handle, placement: Placement, instance: Handle | None) -> No
     if instance is None:
         where = pynvml.c_nvmlGpuInstancePlacement_t(start=placement.start, size=placement.size)
         instance = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, placement.profile_id, byref(where))
+    present = Counter(kind.sliceCount for _, kind in _computes(instance))
     kinds = _compute_profiles(instance)
-    present = Counter(kind.sliceCount for _, kind in _computes(instance, kinds))
     for slices in sorted((Counter(placement.computes) - present).elements(), reverse=True):
         # Two profiles can have the same slices. The wider takes every SM, so only it fits alone.
         count = placement.computes.count(slices)
@@ -78,7 +75,7 @@ def _destroy(handle: Handle, instance: Handle) -> None:
     for process in optional("nvmlDeviceGetComputeRunningProcesses", handle) or ():
         if process.gpuInstanceId == instance_id:
             raise Refused(IN_USE, f"process {process.pid} uses it")
-    for compute, _ in _computes(instance, _compute_profiles(instance)):
+    for compute, _ in _computes(instance):
         pynvml.nvmlComputeInstanceDestroy(compute)
     pynvml.nvmlGpuInstanceDestroy(instance)
 
@@ -102,11 +99,11 @@ def _compute_profiles(instance: Handle) -> list[Handle]:
     return list({kind.id: kind for kind in kinds if kind is not None}.values())
 
 
-def _computes(instance: Handle, kinds: list[Handle]) -> list[tuple[Handle, Handle]]:
+def _computes(instance: Handle) -> list[tuple[Handle, Handle]]:
     """Each compute instance with its profile."""
     return [
         (compute, kind)
-        for kind in kinds
+        for kind in _compute_profiles(instance)
         for compute in listed(
             pynvml.nvmlGpuInstanceGetComputeInstances,
             pynvml.c_nvmlComputeInstance_t,
