@@ -46,7 +46,11 @@ class Churn:
         listed = {pod["metadata"]["name"]: pod for pod in self._node.list("Pod", self._ns.name)}
         self._flights = {name: flight for name, flight in self._flights.items() if name in listed}
         for name, flight in self._flights.items():
-            if not flight.deleted and (outcome := _outcome(flight, listed[name], draining=not goal)):
+            if _has_lost_a_claim(listed[name]):
+                self.pods["claim lost"] += 1
+                self._node.delete(listed[name], grace=0)
+                flight.deleted = True
+            elif not flight.deleted and (outcome := _outcome(flight, listed[name], draining=not goal)):
                 self.pods[outcome] += 1
                 self._node.delete(listed[name], grace=0 if outcome == "forced" else None)
                 flight.deleted = True
@@ -83,6 +87,12 @@ class Churn:
             assert seen == allocated, f"{container.pod} was allocated {list(allocated)} and has {list(seen)}"
             flight.ends = time.monotonic() + flight.plan.seconds
             self.claims += len(own)
+
+
+def _has_lost_a_claim(pod: Object) -> bool:
+    """Kubernetes can drop a claim from a bound pod's status. The kubelet then neither starts nor ends it."""
+    known = pod["status"].get("resourceClaimStatuses", [])
+    return "nodeName" in pod["spec"] and len(known) < len(pod["spec"]["resourceClaims"])
 
 
 def _outcome(flight: _Flight, pod: Object, *, draining: bool) -> str | None:
