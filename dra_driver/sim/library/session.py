@@ -28,6 +28,10 @@ class Handle(NamedTuple):
     instance_serial: int
     compute_serial: int
 
+    @property
+    def serial(self) -> int:
+        return self.compute_serial or self.instance_serial
+
 
 class Target(NamedTuple):
     """What a live handle names."""
@@ -115,6 +119,7 @@ class Session:
             if self.attached is not None and self.attached.get(gpu.slot) != gpu.epoch:
                 self._attach(self.attached | {gpu.slot: gpu.epoch})
             if handle not in self._addresses:
+                self._forget_destroyed(gpu)
                 self._addresses[handle] = self.new_address()
                 self._handles[self._addresses[handle]] = handle
             return self._addresses[handle]
@@ -147,12 +152,16 @@ class Session:
             raise Refused(Code.GPU_IS_LOST)
         if gpu.unavailable:
             raise Refused(Code.RESET_REQUIRED)
-        if serial := handle.compute_serial or handle.instance_serial:
-            living = [instance.serial for instance in gpu.instances]
-            living += [compute.serial for instance in gpu.instances for compute in instance.computes]
-            if serial not in living:
-                raise Refused(Code.INVALID_ARGUMENT)
+        if handle.serial and handle.serial not in _living(gpu):
+            raise Refused(Code.INVALID_ARGUMENT)
         return Target(handle, gpu)
+
+    def _forget_destroyed(self, gpu: Gpu) -> None:
+        """Addresses are never used again, so these stay dead. `gpu` cannot speak for those made after it."""
+        living = _living(gpu)
+        for handle in [each for each in self._addresses if each.slot == gpu.slot]:
+            if 0 < handle.serial <= gpu.serials and handle.serial not in living:
+                del self._handles[self._addresses.pop(handle)]
 
     def _attach(self, epochs: dict[int, int] | None) -> None:
         earlier, self.attached = self._hold, epochs
@@ -170,6 +179,11 @@ def wait_for_driver(store: Store) -> Node:
     if node.driver != "loaded":
         raise Refused(Code.DRIVER_NOT_LOADED if node.driver == "unloaded" else Code.LIB_RM_VERSION_MISMATCH)
     return node
+
+
+def _living(gpu: Gpu) -> set[int]:
+    computes = {compute.serial for instance in gpu.instances for compute in instance.computes}
+    return computes | {instance.serial for instance in gpu.instances}
 
 
 def _own_name() -> str:
