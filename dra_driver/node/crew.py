@@ -11,6 +11,8 @@ from dra_driver.node.watch import Examiner
 
 # However many events come, the GPU is read at most this often.
 _READ_SPACING = 0.02
+# The node's own polls come first. Listing partitions takes many times as long as the rest of a reading.
+_FIRST_TURN, _TURNS_WITH_PARTITIONS = 3, 25
 
 
 class GpuCrew:
@@ -65,7 +67,8 @@ class GpuCrew:
             self._examined = True
             self._tend_loop.wake()
         ends = [fault.expires - time.time() for fault in facts.health.faults if fault.expires]
-        return max(min([until_tick(self._poll, turn=3 + facts.slot.index), *ends]), 0)
+        turns = _TURNS_WITH_PARTITIONS if facts.gpu and facts.gpu.partitions else 1
+        return max(min([until_tick(self._poll, _FIRST_TURN + facts.slot.index * turns), *ends]), 0)
 
     def _tend(self) -> float | None:
         if not self._examined:
