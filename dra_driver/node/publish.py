@@ -17,12 +17,14 @@ from dra_driver.model.slices import Json, Pool, render
 from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices
 from dra_driver.node.offers import Offers
+from dra_driver.node.rivals import HOLDERS_UNKNOWN
 
 log = structlog.get_logger()
 
 # After a few writes in quick succession the next ones are spaced, so that a storm costs a handful.
 _BURST = 3
 _SPACING = 0.5
+_PATIENCE_FOR_PODS = 5.0
 
 
 class Publisher:
@@ -45,6 +47,7 @@ class Publisher:
         self._consumable_shares = consumable_shares
         self._notices = Notices()
         self._must_probe = True
+        self._pods_due = time.monotonic() + _PATIENCE_FOR_PODS
         self._settled: object = None
         self._write_times: list[float] = []
 
@@ -69,6 +72,11 @@ class Publisher:
         # A pod that arrives before the kubelet knows the plugin waits over a minute.
         if not node.registered and not stored:
             return None
+        # The kubelet lists a device plugin's pods long after their end, and a restart must not empty slices.
+        if (wait := self._pods_due - time.monotonic()) > 0 and any(
+            hold.detail == HOLDERS_UNKNOWN for facts in self._board.gpus.values() for hold in facts.holds
+        ):
+            return wait
         offers = [] if node.held("rival") or node.held("handback") else self._offers.current()
         self._warn(node.features)
         if self._state(offers, stored) == self._settled:

@@ -13,6 +13,7 @@ from dra_driver.node.board import Board
 from dra_driver.node.loops import Notices, until_tick
 from dra_driver.store import files
 
+HOLDERS_UNKNOWN = "it is not known yet which device plugins' pods still run"
 _WHILE_RIVAL = 0.5
 
 
@@ -95,11 +96,7 @@ class Rivals:
         if found and pods is None:
             earlier = self._board.node.holds.get("device-plugin-holder")
             never_known = self._board.node.tenancies is None
-            return (
-                {EVERY_GPU: "it is not known yet which device plugins' pods still run"}
-                if never_known
-                else earlier or {}
-            )
+            return {EVERY_GPU: HOLDERS_UNKNOWN} if never_known else earlier or {}
         alive = {pod.kubelet_uid: pod for pod in pods or ()}
         holders: dict[str, str] = {}
         for holding in found:

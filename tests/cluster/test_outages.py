@@ -7,6 +7,7 @@ import pytest
 
 from dra_driver.sim.control import Simulation
 from tests.support.api_proxy import ApiProxy, Refusal
+from tests.support.device_plugin import RESOURCE, DevicePlugin
 from tests.support.objects import request
 from tests.support.scenarios import QUICK, config, expect, on_demand, partitions
 from tests.support.state import records, wait_said
@@ -166,3 +167,26 @@ def test_the_slices_follow_a_node_that_is_made_again(node, driver, sim):
     uid = node.get("Node", node.name)["metadata"]["uid"]
     expect(lambda: (owners(), node.offered()), ({uid}, offered))
     consistently(lambda: owners() == {uid}, 0.3)
+
+
+def test_a_restart_keeps_the_slices_while_it_learns_that_a_device_plugins_pod_has_gone(
+    node, ns, driver, sim, proxy
+):
+    plugin = DevicePlugin(node, [sim.show()["gpus"][1]["uuid"]])
+    try:
+        node.remove(node.wait_running(ns.pod("legacy", limits={RESOURCE: "1"})))
+    finally:
+        plugin.stop()
+    running = driver(sim, flags=proxy.flags)
+    expect(node.offered, {"gpu-0", "gpu-1"})
+    running.kill()
+    before = node.slices()
+
+    proxy.refuse = lambda call: Refusal(500) if "/pods" in call.path else None
+    running.start()
+    expect(lambda: len(running.log("probed the cluster")), 2)
+    consistently(lambda: node.slices() == before, 0.5)
+    proxy.refuse = lambda call: None
+
+    wait_said(running, "no device plugin's pod is left")
+    assert node.slices() == before
