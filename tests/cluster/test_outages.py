@@ -35,6 +35,8 @@ def proxy(node, tmp_path):
 def running(driver, sim, proxy):
     one = driver(sim, RULES, (*QUICK, *proxy.flags, "--http-endpoint", f"127.0.0.1:{HTTP_PORT}"))
     expect(lambda: proxy.watching, WATCHES)
+    # The first slices may come before the rule is applied.
+    eventually(lambda: {LOW, HIGH} <= one.node.offered())
     return one
 
 
