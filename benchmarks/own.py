@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,13 +14,13 @@ import yaml
 from benchmarks.plugin import Plugin
 from dra_driver.sim.control import Simulation
 from tests.support.api import Object
+from tests.support.driver import GPU_DRA
 from tests.support.namespace import Namespace
 from tests.support.node import Node
 from tests.support.objects import DRIVER
 from tests.support.scenarios import config, on_demand, static
 from tests.support.waiting import eventually
 
-GPU_DRA = Path(sys.executable).with_name("gpu-dra")
 _POLL = 4.5
 Figure = tuple[str, str]
 
